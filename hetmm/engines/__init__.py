@@ -1,0 +1,1 @@
+"""The things that multiply: BLAS and OpenCL devices, behind one protocol."""

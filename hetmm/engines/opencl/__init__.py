@@ -1,0 +1,1 @@
+"""The OpenCL engine, and the only package that imports pyopencl."""

@@ -1,0 +1,1 @@
+"""Runs a plan on engines: balancing, retry, cancellation, report and trace."""
