@@ -1,0 +1,71 @@
+"""The `hetmm` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`, whose docstring is
+its help. It reports a failure by raising; `main` turns that into one line and an exit status.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import hetmm
+from hetmm.cli import bench, multiply, plan, probe
+from hetmm.cli.options import add_scheduler_flags
+
+__all__ = ["main"]
+
+_COMMANDS = {"probe": probe, "plan": plan, "multiply": multiply, "bench": bench}
+_EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand, and return the exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            _COMMANDS[arguments.command].run(arguments)
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left. Without this, Python fails again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except _EXPECTED_ERRORS as error:
+        _complain(f"error: {_describe(error)}")
+        return 1
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _complain(f"error: {message} (see `{self.prog} --help`)")
+        sys.exit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hetmm", description="Multiply matrices on every engine in the box.")
+    parser.add_argument("--version", action="version", version=f"hetmm {hetmm.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        add_scheduler_flags(command)
+    return parser
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def _complain(message: str) -> None:
+    print("hetmm:", " ".join(message.splitlines()), file=sys.stderr)

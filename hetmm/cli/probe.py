@@ -1,0 +1,144 @@
+"""Show every OpenCL device, what fits on it, its kernel, and the thresholds in force."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from rich.padding import Padding
+from rich.table import Table
+
+import hetmm
+from hetmm.cli.options import scheduler_options
+from hetmm.cli.output import format_bytes, show, table
+
+_DTYPES = ("float32", "float64")
+_THRESHOLDS = {"k0": "K0", "k1": "K1", "recursion_point": "recursion point"}
+_FACTS = (
+    "index",
+    "name",
+    "kind",
+    "platform",
+    "vendor",
+    "driver",
+    "memory_bytes",
+    "max_buffer_bytes",
+    "fp64",
+    "shares_host_memory",
+    "flushes_subnormals",
+    "simulated",
+)
+
+Record = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    findings = _probe(scheduler_options(arguments))
+    if arguments.json:
+        show(json.dumps(findings, indent=2))
+        return
+    for device in findings["devices"]:
+        show(f"Device {device['index']}: {device['name']}", _indented(_device_table(device)), "")
+    show(f"Thresholds, from the profile {findings['profile']}")
+    show(_indented(_thresholds_table(findings["thresholds"])))
+    if findings["advice"]:
+        show("", textwrap.fill(findings["advice"], width=79, break_on_hyphens=False))
+
+
+def _probe(options: dict[str, Any]) -> Record:
+    with hetmm.Scheduler(**options) as scheduler:
+        thresholds = {dtype: scheduler._thresholds(dtype) for dtype in _DTYPES}
+    devices = [_probe_device(device, options) for device in hetmm.devices()]
+    return {
+        "version": hetmm.__version__,
+        "devices": devices,
+        "profile": thresholds["float32"].profile,
+        "thresholds": {
+            dtype: {name: getattr(found, name) for name in _THRESHOLDS}
+            | {"pinned": sorted(found.pinned)}
+            for dtype, found in thresholds.items()
+        },
+        "advice": _advice(devices),
+    }
+
+
+def _probe_device(device: hetmm.Device, options: dict[str, Any]) -> Record:
+    """Starts the device, so the kernels named are ones that passed their self-check on it."""
+    dtypes = _DTYPES if device.fp64 else _DTYPES[:1]
+    choice = {name: options[name] for name in ("precision", "tensor_cores") if name in options}
+    with hetmm.Scheduler(devices=[device.index], use_cpu=False, **choice) as scheduler:
+        kernels = {dtype: scheduler._kernel_in_use(device.index, dtype) for dtype in dtypes}
+    return {name: getattr(device, name) for name in _FACTS} | {
+        "capacity": {dtype: device.capacity(dtype) for dtype in dtypes},
+        "kernel": kernels,
+        "usable": any(kernels.values()),
+    }
+
+
+def _advice(devices: list[Record]) -> str | None:
+    """Why no device is used by default, and what to do about it."""
+    from hetmm.engines.opencl.discovery import why_no_devices
+
+    if not devices:
+        return f"BLAS will do all the work. {why_no_devices()}"
+    usable = [device for device in devices if device["usable"]]
+    if not usable:
+        return (
+            "BLAS will do all the work, since no device could build and run a kernel; the "
+            "warnings say why. Update the GPU's driver or, for a CPU device, install the system's "
+            "PoCL (pocl-opencl-icd on Debian and Ubuntu)."
+        )
+    if all(device["kind"] == "cpu" or device["simulated"] for device in usable):
+        return (
+            "There is no usable GPU or accelerator, so BLAS will do all the work. If the machine "
+            "has one, install its vendor's OpenCL driver. To run the OpenCL path on the CPU, "
+            f"pass --devices {usable[0]['index']} --no-cpu."
+        )
+    return None
+
+
+def _device_table(device: Record) -> Table:
+    def by_dtype(values: Record) -> str:
+        return ", ".join(f"{value or 'none works'} ({dtype})" for dtype, value in values.items())
+
+    def yes_or_no(name: str) -> str:
+        return "yes" if device[name] else "no"
+
+    flushing = "flushed to zero, so blocks that hold them go to another engine"
+    rows = {
+        "kind": device["kind"] + (", simulated" if device["simulated"] else ""),
+        "platform": f"{device['platform']}, driver {device['driver']}",
+        "memory": format_bytes(device["memory_bytes"]),
+        "per-buffer limit": format_bytes(device["max_buffer_bytes"]),
+        "largest square": by_dtype(device["capacity"]),
+        "fp64": yes_or_no("fp64"),
+        "shares host memory": yes_or_no("shares_host_memory"),
+        "subnormals": flushing if device["flushes_subnormals"] else "kept",
+        "kernel": by_dtype(device["kernel"]),
+    }
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    for row in rows.items():
+        grid.add_row(*row)
+    return grid
+
+
+def _thresholds_table(thresholds: Record) -> Table:
+    def cell(found: Record, name: str) -> str:
+        value = "never" if found[name] is None else found[name]
+        return f"{value} (pinned)" if name in found["pinned"] else str(value)
+
+    result = table("", *thresholds, text=("",))
+    for name, label in _THRESHOLDS.items():
+        result.add_row(label, *(cell(found, name) for found in thresholds.values()))
+    return result
+
+
+def _indented(block: Table) -> Padding:
+    return Padding(block, (0, 0, 0, 2), expand=False)

@@ -1,0 +1,164 @@
+"""A Gaussian product to time, and a cheap but searching check of any answer to it."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_BAND_ENTRIES = 1 << 21
+_SAMPLES = 24
+_PAGE_BYTES = 4096
+# Finite, so that a library which multiplies the old output by beta = 0 is not failed for it.
+_POISON = 1e30
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An m×k matrix times a k×n one. With `gram`, the first is the second's transpose."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "float32"
+    gram: bool = False
+
+    @property
+    def flops(self) -> int:
+        """The classic count, whatever a library saves by symmetry."""
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def tolerance(self) -> float:
+        """A relative error that any summation order meets, and TF32 or a wrong tile does not."""
+        # A Gram matrix's diagonal sums terms of one sign, whose errors cancel less.
+        slack = 32 if self.gram else 4
+        return slack * math.sqrt(self.k) * float(np.finfo(self.dtype).eps)
+
+    def __str__(self) -> str:
+        return f"{self.m}×{self.n}×{self.k}"
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Operands, an output array, and some rows and columns of the product in float64."""
+
+    shape: Shape
+    a: np.ndarray
+    b: np.ndarray
+    out: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+    expected: np.ndarray
+
+    @classmethod
+    def gaussian(cls, shape: Shape) -> Problem:
+        b = _gaussian(shape.k, shape.n, shape.dtype, seed=1)
+        a = b.T if shape.gram else _gaussian(shape.m, shape.k, shape.dtype, seed=2)
+        rows, columns = _sample(shape.m), _sample(shape.n)
+        expected = _joined(_wide_product(a[rows], b), _wide_product(b[:, columns].T, a.T).T)
+        return cls(shape, a, b, _matrix(shape.m, shape.n, shape.dtype), rows, columns, expected)
+
+    def copied_to(self, allocate: Callable[[np.ndarray], np.ndarray]) -> Problem:
+        """The same problem in other memory. `allocate` makes an array like the one it is given."""
+
+        def copy(source: np.ndarray) -> np.ndarray:
+            target = allocate(source)
+            _in_threads(lambda band: np.copyto(target[band], source[band]), _bands(source))
+            return target
+
+        return replace(self, a=copy(self.a), b=copy(self.b), out=allocate(self.out))
+
+    def attempt(
+        self,
+        multiply: Callable[[], _Result],
+        fetch: Callable[[_Result], np.ndarray] = np.asarray,
+    ) -> tuple[float, float]:
+        """Poison `out` and run `multiply` once; return its seconds and its answer's error.
+
+        `fetch` brings the answer to the host, off the clock.
+        """
+        _in_threads(lambda band: self.out[band].fill(_POISON), _bands(self.out))
+        start = time.perf_counter()
+        answer = multiply()
+        seconds = time.perf_counter() - start
+        return seconds, self.error(fetch(answer))
+
+    def error(self, c: np.ndarray) -> float:
+        """The relative Frobenius error on the sample; inf if any entry is NaN or unwritten."""
+        if not all(_in_threads(lambda band: c[band].max() < _POISON / 2, _bands(c))):
+            return math.inf
+        difference = _joined(c[self.rows], c[:, self.columns]) - self.expected
+        # Not `linalg.norm`: it would wake BLAS's threads, which then spin into the next timing.
+        return math.sqrt(np.square(difference).sum() / np.square(self.expected).sum())
+
+
+def let_blas_rest() -> None:
+    """Wait out the tenth of a second or so for which idle BLAS threads spin after a product."""
+    time.sleep(0.2)
+
+
+def _in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(work, items))
+
+
+def _bands(matrix: np.ndarray) -> list[slice]:
+    """Groups of whole rows, a few MiB each."""
+    rows, columns = matrix.shape
+    step = max(1, _BAND_ENTRIES // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def _matrix(rows: int, columns: int, dtype: str) -> np.ndarray:
+    """An ordinary array that shares no page with the next, since some libraries pin by the page."""
+    spare = _PAGE_BYTES // np.dtype(dtype).itemsize
+    return np.empty(rows * columns + spare, dtype)[:-spare].reshape(rows, columns)
+
+
+def _gaussian(rows: int, columns: int, dtype: str, seed: int) -> np.ndarray:
+    matrix = _matrix(rows, columns, dtype)
+
+    def fill(band: slice) -> None:
+        random = np.random.default_rng([seed, band.start])
+        random.standard_normal(dtype=matrix.dtype, out=matrix[band])
+
+    _in_threads(fill, _bands(matrix))
+    return matrix
+
+
+def _sample(length: int) -> np.ndarray:
+    """Both ends, and one random index from each of several equal stretches."""
+    within = np.random.default_rng(length).random(_SAMPLES)
+    spread = (np.arange(_SAMPLES) + within) * length / _SAMPLES
+    return np.unique([0, *spread.astype(int), length - 1])
+
+
+def _joined(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows.ravel(), columns.ravel()])
+
+
+def _wide_product(thin: np.ndarray, large: np.ndarray) -> np.ndarray:
+    """`thin @ large` in float64, widening `large` a band at a time along its longer side."""
+    thin = thin.astype(np.float64)
+
+    def of_rows(band: slice) -> np.ndarray:
+        return thin[:, band] @ large[band].astype(np.float64)
+
+    def of_columns(band: slice) -> np.ndarray:
+        return thin @ large[:, band].astype(np.float64)
+
+    with threadpool_limits(1):
+        if large.shape[0] > large.shape[1]:
+            return np.sum(_in_threads(of_rows, _bands(large)), axis=0)
+        return np.hstack(_in_threads(of_columns, _bands(large.T)))
