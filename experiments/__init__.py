@@ -1,0 +1,1 @@
+"""Timing scripts. Run them from the repository's root, as `python -m experiments.NAME`."""

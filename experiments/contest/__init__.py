@@ -1,0 +1,1 @@
+"""The parts of `experiments.peers`: the cases, the contestants and the stopwatch."""

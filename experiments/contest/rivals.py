@@ -1,0 +1,129 @@
+"""The libraries that hetmm is compared with. Each writes into the preallocated host array."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from experiments.contest.cublasxt import time_cublasxt
+from experiments.contest.stopwatch import Missing, Skipped, Stopwatch, Timing
+from hetmm.cli.problem import Problem, let_blas_rest
+
+_NUMPY_PATIENCE_SECONDS = 3.0
+
+
+def time_numpy(problem: Problem, stopwatch: Stopwatch) -> Timing:
+    try:
+        expected_seconds = problem.shape.flops / _numpy_rate(problem)
+        if expected_seconds > _NUMPY_PATIENCE_SECONDS:
+            raise Skipped(f"a run would take about {expected_seconds:.0f} s")
+        return stopwatch.time(problem, lambda: np.matmul(problem.a, problem.b, out=problem.out))
+    finally:
+        let_blas_rest()
+
+
+def time_cupy(problem: Problem, stopwatch: Stopwatch) -> Timing:
+    with _cupy() as cupy:
+
+        def round_trip() -> np.ndarray:
+            a, b = _upload(problem, cupy.asarray)
+            (a @ b).get(out=problem.out)
+            return problem.out
+
+        return stopwatch.time(problem, round_trip)
+
+
+def time_torch(problem: Problem, stopwatch: Stopwatch) -> Timing:
+    with _torch() as torch:
+
+        def round_trip() -> np.ndarray:
+            a, b = _upload(problem, lambda array: torch.from_numpy(array).cuda())
+            torch.from_numpy(problem.out).copy_(a @ b)
+            return problem.out
+
+        return stopwatch.time(problem, round_trip)
+
+
+def time_resident(problem: Problem, stopwatch: Stopwatch) -> Timing:
+    """cuBLAS with its operands already on the GPU, and its result left there. Not a peer."""
+
+    def time_on(torch: Any) -> Timing:
+        a, b = _upload(problem, lambda array: torch.from_numpy(array).cuda())
+
+        def multiply() -> Any:
+            c = a @ b
+            torch.cuda.synchronize()
+            return c
+
+        def fetch(c: Any) -> np.ndarray:
+            torch.from_numpy(problem.out).copy_(c)
+            return problem.out
+
+        return stopwatch.time(problem, multiply, fetch=fetch)
+
+    # The tensors live in a frame of their own, so that they are gone when the cache is emptied.
+    with _torch() as torch:
+        return time_on(torch)
+
+
+# Likeliest winner first, so that the others can be dropped after one run.
+PEERS: dict[str, Callable[[Problem, Stopwatch], Timing]] = {
+    "cuBLASXt": time_cublasxt,
+    "CuPy": time_cupy,
+    "PyTorch": time_torch,
+    "NumPy": time_numpy,
+}
+
+
+def _numpy_rate(problem: Problem) -> float:
+    """FLOP/s on a corner of the problem: the better of two runs."""
+    a, b = problem.a[:2048, :2048], problem.b[:2048, :2048]
+    runs = []
+    for _ in range(2):
+        start = time.perf_counter()
+        np.matmul(a, b)
+        runs.append(time.perf_counter() - start)
+    return 2 * a.size * b.shape[1] / min(runs)
+
+
+def _upload(problem: Problem, to_device: Callable[[np.ndarray], Any]) -> tuple[Any, Any]:
+    b = to_device(problem.b)
+    return (b.T if problem.shape.gram else to_device(problem.a)), b
+
+
+def _imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Missing(str(error).strip().partition("\n")[0]) from error
+
+
+@contextmanager
+def _cupy() -> Iterator[Any]:
+    """CuPy with TF32 off. Its pools are emptied afterwards."""
+    os.environ["CUPY_TF32"] = "0"
+    cupy = _imported("cupy")
+    try:
+        yield cupy
+    finally:
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+@contextmanager
+def _torch() -> Iterator[Any]:
+    """PyTorch with TF32 off. Its cache is emptied afterwards."""
+    torch = _imported("torch")
+    if not torch.cuda.is_available():
+        raise Missing("PyTorch sees no CUDA device")
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield torch
+    finally:
+        torch.cuda.empty_cache()

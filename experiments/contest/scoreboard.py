@@ -1,0 +1,107 @@
+"""Timings as they come in, the ratios between them, and both as a table and as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from experiments.contest import machine
+from experiments.contest.cases import BEST_PEER, RESIDENT, Case
+from experiments.contest.stopwatch import Timing
+from hetmm.cli.output import format_teraflops, table
+from hetmm.cli.problem import Shape
+
+
+class Scoreboard:
+    """Prints each timing when it is added, and rewrites the JSON file, so a crash loses little."""
+
+    def __init__(self, cases: Sequence[Case], command: str, path: str | None) -> None:
+        self._cases = cases
+        self._command = command
+        self._path = path
+        self._ours: dict[str, Timing] = {}
+        self._rivals: dict[Shape, dict[str, Timing]] = defaultdict(dict)
+        self._save()
+
+    def add_case(self, name: str, timing: Timing) -> None:
+        self._ours[name] = timing
+        self._announce(f"hetmm {name}", timing)
+
+    def add_rival(self, name: str, timing: Timing) -> None:
+        self._rivals[timing.shape][name] = timing
+        self._announce(name, timing)
+
+    def best_peer(self, shape: Shape) -> tuple[str, Timing] | None:
+        peers = [
+            (name, timing)
+            for name, timing in self._rivals[shape].items()
+            if name != RESIDENT and timing.status == "ok"
+        ]
+        return min(peers, key=lambda peer: peer[1].seconds, default=None)
+
+    def hetmm_was_right(self) -> bool:
+        return all(timing.status == "ok" for timing in self._ours.values())
+
+    def table(self) -> Table:
+        headings = ("case", "TFLOP/s", "error", "against", "TFLOP/s", "error", "ratio", "target")
+        result = table(*headings, "", text=("case", "against", ""))
+        for case in self._cases:
+            cells = [case.name, *_rate_and_error(self._ours[case.name])]
+            if comparison := self._comparison(case):
+                name, baseline, ratio = comparison
+                verdict = "met" if ratio >= (case.target or 0) else "missed"
+                cells += [name, *_rate_and_error(baseline)]
+                cells += [f"{ratio:.2f}", f"{case.target:g}", verdict]
+            result.add_row(*cells)
+        return result
+
+    def _comparison(self, case: Case) -> tuple[str, Timing, float] | None:
+        """What the case is held against, and the ratio of their rates, if both were right."""
+        candidates = self._ours | self._rivals[case.shape]
+        name = case.against
+        if name == BEST_PEER and (best := self.best_peer(case.shape)):
+            name = best[0]
+        if name not in candidates:
+            return None
+        ours, baseline = self._ours[case.name], candidates[name]
+        if ours.status != "ok" or baseline.status != "ok":
+            return None
+        return name, baseline, ours.teraflops / baseline.teraflops
+
+    def _announce(self, name: str, timing: Timing) -> None:
+        print(f"  {name:<20}{timing}", flush=True)
+        self._save()
+
+    def _save(self) -> None:
+        if self._path is None:
+            return
+        record = {
+            "command": self._command,
+            "hardware": machine.hardware(),
+            "versions": machine.versions(),
+            "cases": [self._as_json(case) for case in self._cases if case.name in self._ours],
+        }
+        Path(self._path).write_text(json.dumps(record, indent=1) + "\n")
+
+    def _as_json(self, case: Case) -> dict[str, Any]:
+        baseline, _, ratio = self._comparison(case) or (None, None, None)
+        rivals = self._rivals[case.shape] if case.against in (BEST_PEER, RESIDENT) else {}
+        return {
+            **asdict(case),
+            "baseline": baseline,
+            "ratio": ratio,
+            "hetmm": self._ours[case.name].as_json(),
+            "rivals": {name: timing.as_json() for name, timing in rivals.items()},
+        }
+
+
+def _rate_and_error(timing: Timing) -> tuple[str, str]:
+    if timing.status != "ok":
+        return timing.status, ""
+    return format_teraflops(timing.shape.flops, timing.seconds), f"{timing.error:.1e}"

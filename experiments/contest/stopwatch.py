@@ -1,0 +1,109 @@
+"""Warm, checked, repeated timings, and what is recorded of a contestant that has none."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from hetmm.cli.output import format_seconds, format_teraflops
+from hetmm.cli.problem import Problem, Shape
+
+
+class Missing(Exception):
+    """The contestant is not installed, or has no hardware to run on."""
+
+
+class Skipped(Exception):
+    """The contestant would take too long to be worth the wait."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`status` is "ok" or "wrong" if there were runs, else "missing", "skipped" or "failed"."""
+
+    shape: Shape
+    status: str
+    runs: tuple[float, ...] = ()
+    error: float | None = None
+    warm_up_seconds: float | None = None
+    note: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        """The median run; inf unless every answer was right."""
+        return statistics.median(self.runs) if self.status == "ok" else math.inf
+
+    @property
+    def teraflops(self) -> float:
+        return self.shape.flops / self.seconds / 1e12
+
+    def noting(self, note: str, **details: Any) -> Timing:
+        return replace(self, note=note, details=details)
+
+    def as_json(self) -> dict[str, Any]:
+        ok = self.status == "ok"
+        return {
+            "status": self.status,
+            "seconds": self.seconds if ok else None,
+            "teraflops": self.teraflops if ok else None,
+            "error": self.error if self.error != math.inf else None,
+            "runs": self.runs,
+            "warm_up_seconds": self.warm_up_seconds,
+            "note": self.note,
+            **self.details,
+        }
+
+    def __str__(self) -> str:
+        if not self.runs:
+            return f"{self.status}: {self.note}"
+        median = statistics.median(self.runs)
+        return (
+            f"{format_teraflops(self.shape.flops, median):>7} TFLOP/s {format_seconds(median):>9}"
+            f"  error {self.error:.1e}  runs {len(self.runs)}"
+            f"  {'WRONG ' if self.status == 'wrong' else ''}{self.note}"
+        ).rstrip()
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """Times `repeats` runs, but stops early while all of them took over `hopeless_seconds`."""
+
+    repeats: int
+    hopeless_seconds: float = math.inf
+
+    def time(
+        self,
+        problem: Problem,
+        multiply: Callable[[], Any],
+        *,
+        fetch: Callable[[Any], np.ndarray] = np.asarray,
+        warm_up: bool = True,
+    ) -> Timing:
+        warm_up_seconds, worst = problem.attempt(multiply, fetch) if warm_up else (None, 0.0)
+        runs: list[float] = []
+        while len(runs) < self.repeats:
+            seconds, error = problem.attempt(multiply, fetch)
+            runs.append(seconds)
+            worst = max(worst, error)
+            if min(runs) > self.hopeless_seconds:
+                break
+        status = "ok" if worst <= problem.shape.tolerance else "wrong"
+        return Timing(problem.shape, status, tuple(runs), worst, warm_up_seconds)
+
+
+def outcome(shape: Shape, contest: Callable[..., Timing], *arguments: Any) -> Timing:
+    """The result of `contest(*arguments)`, or why there is none. No failure ends the whole run."""
+    try:
+        return contest(*arguments)
+    except Missing as reason:
+        return Timing(shape, "missing", note=str(reason))
+    except Skipped as reason:
+        return Timing(shape, "skipped", note=str(reason))
+    except Exception as error:
+        return Timing(shape, "failed", note=f"{type(error).__name__}: {error}")

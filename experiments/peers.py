@@ -1,0 +1,103 @@
+"""Time hetmm beside NumPy, the CuPy and PyTorch round trips, and cuBLASXt.
+
+Time is wall clock from host arrays in to a host array out. Contestants share the same arrays in
+one process; each is warmed up, the median run counts, and every answer is checked against float64.
+
+    python -m experiments.peers --json peers.json
+    python -m experiments.peers --cases 'square-*' gram --no-peers
+    python -m experiments.peers --scale 0.03 --devices 0 --no-cpu
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import hetmm
+from experiments.contest.cases import BEST_PEER, RESIDENT, Case, all_cases, select
+from experiments.contest.ours import time_hetmm
+from experiments.contest.rivals import PEERS, time_resident
+from experiments.contest.scoreboard import Scoreboard
+from experiments.contest.stopwatch import Stopwatch, outcome
+from hetmm.cli.options import add_scheduler_flags, new_file, positive_number, scheduler_options
+from hetmm.cli.output import show
+from hetmm.cli.problem import Problem
+
+_HOPELESS = 1.5  # a peer this many times slower than the best so far is not repeated
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns 1 if hetmm failed or was wrong in any case. A missed target is not a failure."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        cases = select(all_cases(arguments.scale), arguments.cases)
+    except ValueError as error:
+        parser.error(str(error))
+
+    board = Scoreboard(cases, shlex.join([*parser.prog.split(), *argv]), arguments.json)
+    stopwatch = Stopwatch(arguments.repeats)
+    options = scheduler_options(arguments)
+    with hetmm.Scheduler(**options) as scheduler:
+        for shape in dict.fromkeys(case.shape for case in cases):
+            print(f"{shape} {shape.dtype}", flush=True)
+            problem = Problem.gaussian(shape)
+            group = [case for case in cases if case.shape == shape]
+            for case in group:
+                timing = outcome(shape, time_hetmm, case, problem, stopwatch, scheduler, options)
+                board.add_case(case.name, timing)
+            if arguments.peers:
+                _time_rivals(group, problem, stopwatch, board)
+            del problem  # before the next one is allocated
+    show("", board.table())
+    return 0 if board.hetmm_was_right() else 1
+
+
+def _time_rivals(
+    cases: Sequence[Case], problem: Problem, stopwatch: Stopwatch, board: Scoreboard
+) -> None:
+    shape = problem.shape
+    baselines = {case.against for case in cases}
+    if BEST_PEER in baselines:
+        for name, contest in PEERS.items():
+            best = board.best_peer(shape)
+            best_seconds = best[1].seconds if best else math.inf
+            impatient = Stopwatch(stopwatch.repeats, _HOPELESS * best_seconds)
+            board.add_rival(name, outcome(shape, contest, problem, impatient))
+    if RESIDENT in baselines:
+        board.add_rival(RESIDENT, outcome(shape, time_resident, problem, stopwatch))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m experiments.peers",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    names = ", ".join(case.name for case in all_cases(scale=1))
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        default=["*"],
+        metavar="PATTERN",
+        help=f"names or shell patterns (default: all) among {names}",
+    )
+    parser.add_argument("--scale", type=float, default=1.0, help="multiply every size by this")
+    parser.add_argument(
+        "--repeats", type=positive_number, default=5, help="timed runs (default: 5)"
+    )
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time hetmm alone")
+    parser.add_argument("--json", type=new_file, metavar="FILE", help="write every figure here")
+    add_scheduler_flags(parser)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
