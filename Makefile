@@ -1,0 +1,51 @@
+# Each target first makes the virtual environment and installs what it needs there.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# $(call device,KINDS) prints the index of a working OpenCL device of one of those kinds.
+# It fails if there is none, or if one of them is broken.
+device = $(BIN)/hetmm probe --json 2>/dev/null | $(BIN)/python -c 'import json, sys; \
+    found = [d for d in json.load(sys.stdin)["devices"] if d["kind"] in sys.argv]; \
+    assert all(d["usable"] for d in found); print(found[0]["index"])' $(1) 2>/dev/null
+
+.PHONY: demo test lint cpu-device
+
+# Multiply beside NumPy on whatever is here. With no GPU, show the OpenCL path on the CPU too.
+demo: $(VENV)/extra-pocl
+	-$(BIN)/hetmm probe
+	$(BIN)/hetmm bench
+	@if ! $(call device,gpu accelerator) >/dev/null; then \
+	    $(MAKE) --no-print-directory cpu-device && index=$$($(call device,cpu)) && \
+	    printf '\nWith no GPU, that was BLAS. The OpenCL path, on the CPU:\n' && \
+	    echo $(BIN)/hetmm bench --devices $$index --no-cpu && \
+	    $(BIN)/hetmm bench --devices $$index --no-cpu; \
+	fi
+
+test: $(VENV)/extra-dev cpu-device
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/extra-dev
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+# Make sure of an OpenCL device on the CPU. Where the PoCL wheel cannot compile, it is removed from
+# the virtual environment, so that it does not stand before the system's PoCL.
+cpu-device: $(VENV)/extra-pocl
+	@$(call device,cpu) >/dev/null || { \
+	    $(BIN)/python -m pip uninstall --quiet --yes pocl-binary-distribution; \
+	    $(call device,cpu) >/dev/null; \
+	} || { \
+	    echo "The PoCL wheel does not run on this machine. Install the system's PoCL and try again:"; \
+	    echo "    sudo apt-get install pocl-opencl-icd    (the package is 'pocl' on Fedora and Arch)"; \
+	    exit 1; \
+	} >&2
+
+$(VENV)/extra-%: setup.cfg pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("hetmm needs Python 3.10+")'
+	$(PYTHON) -m venv $(VENV)
