@@ -1,0 +1,95 @@
+// Included by the multiply kernels: which part of the tile a work-group owns, and how sums get there.
+//
+// The includer defines
+//     PATCH_ROWS × PATCH_COLUMNS    the patch of the tile that a work-group computes; both even
+//     ITEM_ROWS × ITEM_VECTORS      the sums of one work-item, each a vector of WIDTH columns
+//     ROW_OFFSET(i), COLUMN_OFFSET(j)    where sums[i][j] lies, counted from sums[0][0]
+
+#define PRODUCT_ARGUMENTS                                                                    \
+    __global real *restrict tile, uint left_count, uint right_count, uint rows, uint columns, \
+    uint depth, uint accumulate, uint upper
+
+// Work-groups go down a band of this many patches before they move right, so that those which run
+// together share their operands in the cache.
+#define BAND (2048 / PATCH_ROWS + (PATCH_ROWS > 2048))
+
+#if WIDTH == 1
+typedef real vector;
+#define load_unaligned(from) (*(from))
+#define store_unaligned(value, to) (*(to) = (value))
+#else
+typedef PASTE(REAL, WIDTH) vector;
+#define load_unaligned(from) PASTE(vload, WIDTH)(0, from)
+#define store_unaligned(value, to) PASTE(vstore, WIDTH)(value, 0, to)
+#endif
+
+typedef union {
+    vector whole;
+    real lane[WIDTH];
+} Lanes;
+
+typedef struct {
+    uint product, left_block, right_block;  // positions in the stacks
+    uint row, column;                       // of the patch's first entry
+} Patch;
+
+#define THIS_PATCH find_patch(left_count, right_count, rows, columns)
+
+INLINE Patch find_patch(uint left_count, uint right_count, uint rows, uint columns) {
+    uint down = ceil_div(rows, PATCH_ROWS), across = ceil_div(columns, PATCH_COLUMNS);
+    uint group = get_group_id(0), index = group % (down * across);
+    uint band_top = index / (BAND * across) * BAND, in_band = index % (BAND * across);
+    uint height = min((uint)BAND, down - band_top);
+
+    Patch patch;
+    patch.product = group / (down * across);
+    patch.left_block = left_count == 1 ? 0 : patch.product;
+    patch.right_block = right_count == 1 ? 0 : patch.product;
+    patch.row = (band_top + in_band % height) * PATCH_ROWS;
+    patch.column = in_band / height * PATCH_COLUMNS;
+    return patch;
+}
+
+INLINE bool below_diagonal(Patch patch) { return patch.column + PATCH_COLUMNS <= patch.row; }
+
+#define EACH_SUM(i, j) \
+    UNROLL for (uint i = 0; i < ITEM_ROWS; i++) UNROLL for (uint j = 0; j < ITEM_VECTORS; j++)
+
+// Wide vectors mean a CPU, where unrolling the lanes would only slow the compiler.
+#if WIDTH <= 4
+#define EACH_LANE(e) UNROLL for (uint e = 0; e < WIDTH; e++)
+#else
+#define EACH_LANE(e) _Pragma("nounroll") for (uint e = 0; e < WIDTH; e++)
+#endif
+
+INLINE void clear(vector sums[ITEM_ROWS][ITEM_VECTORS]) { EACH_SUM(i, j) sums[i][j] = 0; }
+
+// Stores or adds a work-item's sums, the first of them at (row, column), clipped to the tile.
+// All loads come before all stores, so that their latencies overlap. `sums` is overwritten.
+INLINE void write_sums(vector sums[ITEM_ROWS][ITEM_VECTORS], __global real *tile, uint rows,
+                       uint columns, uint product, uint row, uint column, bool add) {
+    __global real *first = tile + ((ulong)product * rows + row) * columns + column;
+#define AT(i, j) (first + (ulong)ROW_OFFSET(i) * columns + COLUMN_OFFSET(j))
+#define INSIDE(i, j, e) (row + ROW_OFFSET(i) < rows && column + COLUMN_OFFSET(j) + (e) < columns)
+    bool whole = INSIDE(ITEM_ROWS - 1, ITEM_VECTORS - 1, WIDTH - 1);
+
+    if (whole && WIDTH > 4) {
+        if (add) EACH_SUM(i, j) sums[i][j] += load_unaligned(AT(i, j));
+        EACH_SUM(i, j) store_unaligned(sums[i][j], AT(i, j));
+    } else if (whole && columns % WIDTH == 0) {
+        if (add) EACH_SUM(i, j) sums[i][j] += *(__global vector *)AT(i, j);
+        EACH_SUM(i, j) *(__global vector *)AT(i, j) = sums[i][j];
+    } else {
+        if (add) EACH_SUM(i, j) {
+            Lanes old;
+            EACH_LANE(e) old.lane[e] = INSIDE(i, j, e) ? AT(i, j)[e] : 0;
+            sums[i][j] += old.whole;
+        }
+        EACH_SUM(i, j) {
+            Lanes sum = {sums[i][j]};
+            EACH_LANE(e) if (INSIDE(i, j, e)) AT(i, j)[e] = sum.lane[e];
+        }
+    }
+#undef AT
+#undef INSIDE
+}
