@@ -1,0 +1,135 @@
+"""A crew of threads that copies and scans blocks at the speed of the host's memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import queue
+import struct
+import threading
+
+import numpy as np
+
+from hetmm.host import native
+from hetmm.host.extent import Extent
+from hetmm.host.hands import Hands
+from hetmm.host.threads import Team
+
+_PIECE_BYTES = 64 << 10
+_HUGE_PAGE_BYTES = 2 << 20
+
+# What is left of each pair of 32-bit words when signs, and the low half of a float64, are dropped.
+_MAGNITUDE_MASKS = {4: 0x7FFFFFFF_7FFFFFFF, 8: 0x7FFFFFFF_00000000}
+
+_allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+
+
+class Crew(Hands):
+    """Shared by all of a scheduler's engines. What needs converting is left to NumPy."""
+
+    def __init__(self, cores: int) -> None:
+        self._converters = Team(min(cores, 8), "hetmm-convert")
+        super().__init__(self._converters)
+        # The threads that post uploads and downloads work on them too. Past 32 cores, memory is
+        # the limit.
+        helpers = range(native.FIRST_HELPER, native.FIRST_HELPER + min(max(cores - 2, 0), 30))
+        self._board = np.zeros((helpers.stop, native.ROW_LENGTH), np.int64)
+        self._board[0, native.ACQUIRE] = _function_address("PyThread_acquire_lock")
+        self._board[0, native.RELEASE] = _function_address("PyThread_release_lock")
+        self._background = threading.Lock()
+        self._rows: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for row in range(native.FIRST_JOB, native.BACKGROUND):
+            self._rows.put(row)
+        self._helpers = [self._start_helper(row) for row in helpers]
+
+    def _start_helper(self, row: int) -> threading.Thread:
+        self._board[row, native.LOCK] = lock = _allocate_lock()
+        ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+        helper = threading.Thread(
+            target=native.serve, args=(self._board, row), name="hetmm-copy", daemon=True
+        )
+        helper.start()
+        return helper
+
+    def pack(self, target: np.ndarray, source: np.ndarray) -> Extent:
+        """Copy `source`, of any type and layout, into the dense floating-point `target`."""
+        if _is_native(source, target.dtype):
+            return self._run(native.COPY, source, target)
+        self.copy(target, source)
+        return self.scan(target)
+
+    def scan(self, block: np.ndarray) -> Extent:
+        """The extent of a floating-point block whose lines are contiguous."""
+        return self._run(native.SCAN, block, block)
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        if _is_native(source, target.dtype) and _is_native(target, target.dtype):
+            self._run(native.COPY, source, target)
+        else:
+            super().copy(target, source)
+
+    def fault_in(self, fresh: np.ndarray) -> None:
+        """Have the system map a contiguous array's pages, using helpers that are idle."""
+        start = fresh.ctypes.data
+        skip = -start % _HUGE_PAGE_BYTES
+        if fresh.nbytes > skip:
+            shape = (_HUGE_PAGE_BYTES, fresh.nbytes - skip, 0, 0)
+            fields = (native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0)
+            with self._background:
+                native.run(self._board, native.BACKGROUND, fields)
+
+    def close(self) -> None:
+        native.dismiss(self._board)
+        self._converters.close()
+        for row, helper in enumerate(self._helpers, native.FIRST_HELPER):
+            helper.join()
+            _free_lock(int(self._board[row, native.LOCK]))
+        self._board = self._board[: native.FIRST_HELPER]
+        self._helpers = []
+
+    def _run(self, operation: int, source: np.ndarray, target: np.ndarray) -> Extent:
+        lines, line_bytes = source.shape[1], source.shape[2] * source.itemsize
+        if source.strides[1] == target.strides[1] == line_bytes:
+            lines, line_bytes = 1, lines * line_bytes
+        real_bytes = source.itemsize // 2 if source.dtype.kind == "c" else source.itemsize
+        fields = (
+            *(operation, _MAGNITUDE_MASKS[real_bytes], _PIECE_BYTES, source.nbytes),
+            *(lines, line_bytes),
+            *(source.ctypes.data, *source.strides[:2]),
+            *(target.ctypes.data, *target.strides[:2]),
+        )
+        row = self._rows.get()
+        try:
+            least, greatest = native.run(self._board, row, fields)
+        finally:
+            self._rows.put(row)
+        return _extent(least, greatest, real_bytes)
+
+
+def _is_native(block: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether the compiled loops can take the block as it is."""
+    return (
+        block.dtype == dtype
+        and dtype.char in "fdFD"
+        and dtype.isnative
+        and block.strides[2] == block.itemsize
+        and block.flags.aligned
+    )
+
+
+def _extent(least: int, greatest: int, real_bytes: int) -> Extent:
+    """Decode a scan. Only the upper halves of float64s are seen, so any of them might be tiny."""
+    if real_bytes == 4:
+        smallest, largest = struct.unpack(
+            "ff", struct.pack("II", least + 1 & native.WORD, greatest)
+        )
+    else:
+        smallest, largest = math.ulp(0.0), *struct.unpack("d", struct.pack("Q", greatest << 32))
+    return Extent(
+        smallest if smallest > 0 else math.inf, largest if math.isfinite(largest) else math.inf
+    )
+
+
+def _function_address(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
