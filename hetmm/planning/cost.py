@@ -1,0 +1,169 @@
+"""The cost model: how long engines take over a product, cut a given way.
+
+A device is a pipeline of three stages: upload, multiply, download. It runs at the pace of the
+slowest stage, plus the time to fill and to drain. All devices pack through the host's one memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hetmm.planning import formats
+from hetmm.planning.blocking import Blocking
+from hetmm.planning.machine import Accelerator
+from hetmm.planning.profiles import HostProfile, rate_at
+from hetmm.planning.shapes import Problem, Side, TileShape
+
+_PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
+_BLAS_TILE_SECONDS = 1e-4
+
+# The host's work for a block and for a tile, counted in launches. From timelines on an H100.
+_CALLS_PER_BLOCK = 4
+_CALLS_PER_TILE = 4
+
+
+@dataclass(frozen=True)
+class Share:
+    """An engine's part of a product: `stacks` grids of `down` × `across` tiles, `k` deep."""
+
+    stacks: float
+    down: float
+    across: float
+    k: float
+
+    @classmethod
+    def of(cls, problem: Problem, shape: TileShape, fraction: float, parts: int) -> Share:
+        """A compact `fraction` of the work: of the stack, else of k if it is split, else of C."""
+        stacks = math.ceil(problem.count / shape.count)
+        down, across = math.ceil(problem.m / shape.rows), math.ceil(problem.n / shape.columns)
+        if stacks * fraction >= 1:
+            return cls(stacks * fraction, down, across, problem.k)
+        if parts > 1:
+            return cls(1, down, across, problem.k * fraction)
+        tiles = max(1.0, stacks * down * across * fraction)
+        rows = min(down, max(math.sqrt(tiles), tiles / across))
+        return cls(1, rows, tiles / rows, problem.k)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return math.ceil(self.down), math.ceil(self.across)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One engine's part in a product."""
+
+    seconds: float
+    tile_seconds: float
+    """The pace of its tiles."""
+    host_bytes: float = 0.0
+    """What the host copies for it."""
+    ends_seconds: float = 0.0
+    """The start and the finish, when the host is all but idle."""
+
+
+def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
+    if problem.real_dtype is None:
+        return _PLAIN_LOOP_FLOPS_PER_SECOND
+    return rate_at(getattr(host, f"{problem.real_dtype}_blas"), size)
+
+
+def on_blas(host: HostProfile, problem: Problem, blocking: Blocking, fraction: float = 1) -> Cost:
+    rows, columns = blocking.shape.rows, blocking.shape.columns
+    tiles = max(1.0, problem.count * problem.m * problem.n / blocking.shape.entries)
+    size = (rows * columns * min(blocking.depth, problem.k)) ** (1 / 3)
+    seconds = problem.flops / blas_rate(host, problem, size) + (tiles - 1) * _BLAS_TILE_SECONDS
+    # The rates are those of cubes. A flatter product has more entries to move than its cube.
+    m, n, k = problem.m, problem.n, problem.k
+    extra = problem.count * (m * k + k * n + m * n - 3 * (m * n * k) ** (2 / 3))
+    seconds += extra * problem.itemsize / (2 * host.packing_bytes_per_second)
+    return Cost(seconds * fraction, seconds / tiles)
+
+
+def on_device(
+    host: HostProfile, problem: Problem, engine: Accelerator, blocking: Blocking, share: Share
+) -> Cost:
+    link, packing = engine.profile.link, host.packing_bytes_per_second
+    tiles = share.stacks * share.down * share.across
+    if problem.symmetric:
+        tiles = (tiles + share.stacks * min(share.down, share.across)) / 2
+    launches = tiles * math.ceil(share.k / blocking.depth)
+    blocks, up_bytes = _uploads(problem, blocking, share)
+    down_bytes = tiles * blocking.shape.entries * problem.itemsize
+
+    feeding = up_bytes / packing + (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
+    draining = down_bytes / packing + tiles * _CALLS_PER_TILE * link.launch_seconds
+    upload = max(feeding, up_bytes / link.upload_bytes_per_second)
+    download = max(draining, down_bytes / link.download_bytes_per_second)
+    compute = tiles * share.k * _seconds_per_k(problem, engine, blocking)
+
+    # The first two blocks, the last launch and the last tile overlap with nothing.
+    first = upload * min(1.0, 2 / max(blocks, 1))
+    ends = link.call_seconds + compute / launches + download / tiles
+    download *= 1 - 1 / tiles
+    if blocking.group:
+        # A group's tiles all finish in its last step. Those with no spare buffer hold up the next.
+        group = math.prod(blocking.group)
+        stalled = max(1 - blocking.spare_tiles / group, min(1.0, group / tiles))
+        middle = max(upload, first + compute, download) + download * stalled
+    else:
+        pace = max(compute, download)
+        edge = min(share.down, share.across)
+        middle = max(
+            pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
+        )
+    return Cost(ends + middle, max(upload, compute, download) / tiles, up_bytes + down_bytes, ends)
+
+
+def together(host: HostProfile, costs: Sequence[Cost]) -> float:
+    """The time of engines that run at once."""
+    copying = sum(cost.host_bytes for cost in costs) / host.packing_bytes_per_second
+    seconds = max(max(cost.seconds, copying + cost.ends_seconds) for cost in costs)
+    if len(costs) > 1:  # they cannot finish closer together than their tiles allow
+        paces = [cost.tile_seconds for cost in costs]
+        seconds += min(paces) + max(paces) / 2
+    return seconds
+
+
+def _fill(upload: float, pace: float, share: Share) -> float:
+    """How long the later stages starve: a fraction x of a square's blocks feeds x² of its tiles."""
+    edge = min(share.down, share.across)
+    upload *= 2 * edge / (share.down + share.across) / share.stacks
+    pace *= edge / max(share.down, share.across) / share.stacks
+    worst = min(1.0, upload / (2 * pace))
+    return upload * worst - pace * worst**2
+
+
+def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float, float]:
+    """The number of blocks that go up, and their bytes."""
+    shape, (down, across) = blocking.shape, blocking.group or share.grid
+
+    def side(operand: Side, strips: float, rows: int, passes: int) -> tuple[float, float]:
+        if operand.stacked:
+            strips, rows = strips * share.stacks, rows * shape.count
+        size = strips * rows * share.k * problem.itemsize
+        if operand.kept:  # what fits beside the tiles is there already
+            passes_left = passes * max(0.0, 1 - blocking.memory_bytes / 2 / size)
+            return strips * passes_left, size * passes_left
+        return strips * passes, size * passes
+
+    left = side(problem.left, share.down, shape.rows, math.ceil(share.across / across))
+    right = side(problem.right, share.across, shape.columns, math.ceil(share.down / down))
+    strips, size = (
+        max(left, right) if problem.symmetric else map(sum, zip(left, right, strict=True))
+    )
+    return strips * math.ceil(share.k / blocking.depth), size
+
+
+def _seconds_per_k(problem: Problem, engine: Accelerator, blocking: Blocking) -> float:
+    """The kernel's time for one tile, over the tile's depth."""
+    kernel = next(each for each in engine.kernels(problem) if each.name == blocking.kernel)
+    edge = formats.STRIP if engine.profile.kind == "cpu" else formats.SLAB_ROWS
+    shape = blocking.shape
+    rows, columns = (formats.round_up(x * problem.parts, edge) for x in (shape.rows, shape.columns))
+    entries = shape.count * rows * columns
+    # A launch runs like the cube that has as many work-groups, or as much work if that is less.
+    size = min(math.sqrt(entries), (entries * blocking.depth) ** (1 / 3))
+    return 2 * entries / rate_at(kernel.rates, size)

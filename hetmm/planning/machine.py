@@ -1,0 +1,62 @@
+"""The engines that a plan may use, and the user's rules for choosing among them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hetmm.planning.formats import PORTABLE
+from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile
+from hetmm.planning.shapes import Problem
+
+BLAS = "BLAS"
+"""The name of the host's engine."""
+
+SMALLEST_MEMORY_BYTES = 64 << 10
+"""The smallest tiles and panels of every type fit in this."""
+
+BLAS_SCRATCH_BYTES = 256 << 20
+
+# A device that shares the host's memory gains little from more, and the host would lose it.
+_SHARED_MEMORY_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """One OpenCL engine."""
+
+    name: str
+    profile: DeviceProfile
+    memory_bytes: int
+    """What it may allocate."""
+
+    def kernels(self, problem: Problem) -> list[KernelProfile]:
+        """Those that can do the problem: the portable one last, after any faster, fastest first."""
+        able = [
+            kernel
+            for kernel in self.profile.kernels
+            if kernel.dtype == problem.real_dtype
+            and kernel.precision in ("highest", problem.precision)
+        ]
+        able.sort(key=lambda kernel: -kernel.rates[-1].flops_per_second)
+        names = [kernel.name for kernel in able]
+        return able[: names.index(PORTABLE) + 1] if PORTABLE in names else []
+
+
+def usable_bytes(profile: DeviceProfile, limit: int | None) -> int:
+    """The memory that an engine may allocate. A tenth is left to the driver and the display."""
+    available = profile.memory_bytes * 9 // 10
+    if limit is None and profile.shares_host_memory:
+        limit = _SHARED_MEMORY_BYTES
+    return max(SMALLEST_MEMORY_BYTES, min(available, limit or available))
+
+
+@dataclass(frozen=True)
+class Machine:
+    profile_name: str
+    host: HostProfile
+    accelerators: tuple[Accelerator, ...] = ()
+    blas_memory_bytes: int = BLAS_SCRATCH_BYTES
+    use_cpu: bool = True
+    k0: int | None = None
+    k1: int | None = None
+    recursion_point: int | None = None

@@ -1,0 +1,193 @@
+"""The recursive quadrant planner: cuts a product into leaves and picks each leaf's engines."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hetmm.errors import DeviceError
+from hetmm.planning import tiling
+from hetmm.planning.blueprint import Blueprint, Cuts
+from hetmm.planning.machine import BLAS, Accelerator, Machine
+from hetmm.planning.shapes import Problem, divide_under, halves
+from hetmm.planning.tiling import Tiling
+
+# More engines must be predicted this much faster to be chosen, since the model is only so exact.
+_WORTH_A_DEVICE = 0.9
+_WORTH_ANOTHER_DEVICE = 0.97
+_WORTH_THE_CPU = 0.9
+
+_LARGEST_THRESHOLD = 1 << 17
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Where the strategy for a square product changes; None if it never does."""
+
+    k0: int | None
+    k1: int | None
+    recursion_point: int | None
+    pinned: frozenset[str]
+    """Those that were given rather than derived from the cost model."""
+    profile: str
+
+
+class Planner:
+    """Plans for one machine, and remembers its latest plans."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.plan: Callable[[Problem], Blueprint] = functools.lru_cache(64)(
+            functools.partial(plan, machine)
+        )
+
+    def thresholds(self, dtype: str, itemsize: int, precision: str = "highest") -> Thresholds:
+        machine = self.machine
+
+        def square(n: int) -> Problem:
+            return Problem(n, n, n, dtype, itemsize, precision=precision)
+
+        def first_size(holds: Callable[[Blueprint], bool]) -> int | None:
+            sizes = range(1, _LARGEST_THRESHOLD)
+            index = bisect.bisect(sizes, False, key=lambda n: holds(plan(machine, square(n))))
+            return sizes[index] if index < len(sizes) else None
+
+        devices = _able(machine, square(1))
+        k0, k1, recursion_point = machine.k0, machine.k1, machine.recursion_point
+        if k0 is None and devices:
+            k0 = first_size(lambda blueprint: blueprint.engines != (BLAS,))
+        if k1 is None and len(devices) > 1:
+            k1 = first_size(lambda blueprint: len(set(blueprint.engines) - {BLAS}) > 1)
+        if recursion_point is None and devices:
+            recursion_point = _resident_edge(machine, square(1 << 20), devices[0])
+        names = ("k0", "k1", "recursion_point")
+        pinned = frozenset(name for name in names if getattr(machine, name) is not None)
+        return Thresholds(k0, k1, recursion_point, pinned, machine.profile_name)
+
+
+def plan(machine: Machine, problem: Problem) -> Blueprint:
+    """Plan a product with no empty dimension."""
+    devices = _able(machine, problem)
+    whole = Cuts((range(problem.m),), (range(problem.n),), (range(problem.k),))
+    levels = [whole, *_quadrants(whole, machine.recursion_point)]
+    search = _Search(problem, machine, levels[-1].largest, devices)
+
+    best = search.for_leaf(levels[-1].largest)
+    if machine.recursion_point is None and (resident := _resident_cuts(problem, best)):
+        levels.append(resident)
+
+    # Leaves that share a block of C share its engines, so that a tile never moves along k.
+    cuts = levels[-1]
+    blocks = itertools.product({*map(len, cuts.rows)}, {*map(len, cuts.columns)})
+    engines = {block: tuple(search.for_leaf((*block, cuts.largest[2])).speeds) for block in blocks}
+    return Blueprint(problem, machine, tuple(levels), engines, search.covering([*engines.values()]))
+
+
+class _Search:
+    """Prices sets of engines for one problem, each set once."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        machine: Machine,
+        leaf: tuple[int, int, int],
+        devices: Sequence[Accelerator],
+    ) -> None:
+        self._problem, self._machine, self._leaf, self._devices = problem, machine, leaf, devices
+        self._priced: dict[tuple[int, bool], Tiling | None] = {}
+
+    def for_leaf(self, leaf: tuple[int, int, int]) -> Tiling:
+        """The paper's rule where K0 and K1 are given, and the cost model for what that leaves."""
+        machine, volume, everyone = self._machine, leaf[0] * leaf[1] * leaf[2], len(self._devices)
+        if not everyone or (machine.use_cpu and machine.k0 is not None and volume < machine.k0**3):
+            return self._only(0, with_blas=True)
+        if machine.k1 is not None and volume >= machine.k1**3:
+            return self._only(everyone)
+
+        best = self._only(1)
+        if machine.k1 is None:
+            for count in range(2, everyone + 1):
+                best = _better(best, self._price(count), _WORTH_ANOTHER_DEVICE)
+            if machine.use_cpu and self._cpu_might_help(best):
+                best = _better(best, self._price(len(best.speeds), True), _WORTH_THE_CPU)
+        if machine.use_cpu and machine.k0 is None:
+            best = _better(self._only(0, with_blas=True), best, _WORTH_A_DEVICE)
+        return best
+
+    def covering(self, choices: Sequence[tuple[str, ...]]) -> Tiling:
+        """One tiling for all the engines that any leaf uses."""
+        devices = max(len(set(names) - {BLAS}) for names in choices)
+        return self._only(devices, any(BLAS in names for names in choices))
+
+    def _cpu_might_help(self, best: Tiling) -> bool:
+        """An OpenCL CPU device has the cores already, and beside a fast GPU they add too little."""
+        alone = self._only(0, with_blas=True)
+        idle = all(device.profile.kind != "cpu" for device in self._devices)
+        return idle and alone.seconds * (1 - _WORTH_THE_CPU) < best.seconds
+
+    def _price(self, devices: int, with_blas: bool = False) -> Tiling | None:
+        """The tiling for the fastest `devices`."""
+        if (devices, with_blas) not in self._priced:
+            given = self._problem, self._machine, self._leaf
+            self._priced[devices, with_blas] = (
+                tiling.for_devices(*given, self._devices[:devices], with_blas)
+                if devices
+                else tiling.for_blas(*given)
+            )
+        return self._priced[devices, with_blas]
+
+    def _only(self, devices: int, with_blas: bool = False) -> Tiling:
+        if (priced := self._price(devices, with_blas)) is None:
+            names = ", ".join(device.name for device in self._devices[:devices])
+            raise DeviceError(f"not even the smallest blocks fit on {names}: raise memory_limit")
+        return priced
+
+
+def _better(best: Tiling, rival: Tiling | None, margin: float) -> Tiling:
+    return rival if rival is not None and rival.seconds < margin * best.seconds else best
+
+
+def _able(machine: Machine, problem: Problem) -> list[Accelerator]:
+    """The devices that have a kernel for the problem, fastest first."""
+    able = [device for device in machine.accelerators if device.kernels(problem)]
+    return sorted(able, key=lambda device: -device.kernels(problem)[0].rates[-1].flops_per_second)
+
+
+def _quadrants(cuts: Cuts, recursion_point: int | None) -> Iterator[Cuts]:
+    """Each level of the recursion. A dimension half as long as another, or less, is left whole."""
+    longest = max(cuts.largest)
+    if recursion_point is None or longest <= recursion_point:
+        return
+
+    def cut(spans: tuple[range, ...]) -> tuple[range, ...]:
+        if 2 * len(spans[0]) <= longest:
+            return spans
+        return tuple(half for span in spans for half in halves(span) if half)
+
+    quadrants = Cuts(cut(cuts.rows), cut(cuts.columns), cut(cuts.inner))
+    yield quadrants
+    yield from _quadrants(quadrants, recursion_point)
+
+
+def _resident_cuts(problem: Problem, chosen: Tiling) -> Cuts | None:
+    """Leaves as large as the block of C that stays on the fastest engine, if that is not all."""
+    blocking = next(iter(chosen.blockings.values()))
+    if blocking.group is None:
+        return None
+    rows = tuple(divide_under(range(problem.m), blocking.group[0] * blocking.shape.rows))
+    columns = tuple(divide_under(range(problem.n), blocking.group[1] * blocking.shape.columns))
+    if len(rows) == len(columns) == 1:
+        return None
+    return Cuts(rows, rows if problem.symmetric else columns, (range(problem.k),))
+
+
+def _resident_edge(machine: Machine, huge: Problem, device: Accelerator) -> int | None:
+    """The edge of the block of C that stays on a device when nothing else can."""
+    priced = tiling.for_devices(huge, machine, (huge.m, huge.n, huge.k), [device])
+    blocking = priced.blockings[device.name] if priced else None
+    if blocking is None or blocking.group is None:
+        return None
+    return int((blocking.group[0] * blocking.group[1] * blocking.shape.entries) ** 0.5)

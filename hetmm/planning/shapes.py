@@ -1,0 +1,181 @@
+"""A product as the planner sees it, and the pieces into which it is cut. Spans are `range`s."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+_REAL_TYPES = {
+    "float32": "float32",
+    "float64": "float64",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+
+
+@dataclass(frozen=True)
+class Side:
+    """What matters about one operand, apart from its shape."""
+
+    stacked: bool = True
+    """False if one matrix serves every product of the stack."""
+    kept: bool = False
+    """Its blocks stay on the devices between calls."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`count` products of m × k by k × n, summed in `dtype`."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "float32"
+    itemsize: int = 4
+    count: int = 1
+    precision: str = "highest"
+    symmetric: bool = False
+    """It is X.T @ X: only tiles that reach the diagonal or lie above it are computed."""
+    in_place: bool = True
+    """BLAS can work on the arrays as they lie, with no copies."""
+    stackable: bool = True
+    """Several products may share a tile. They may not if they are all the same product."""
+    left: Side = Side()
+    right: Side = Side()
+
+    @property
+    def real_dtype(self) -> str | None:
+        """The type that a kernel would compute in, or None if this is NumPy's work alone."""
+        return _REAL_TYPES.get(self.dtype)
+
+    @property
+    def parts(self) -> int:
+        """Real numbers in an entry."""
+        return 2 if self.dtype.startswith("complex") else 1
+
+    @property
+    def flops_per_term(self) -> int:
+        return 2 * self.parts**2
+
+    @property
+    def flops(self) -> int:
+        return self.whole.terms(self.symmetric) * self.flops_per_term
+
+    @property
+    def whole(self) -> Tile:
+        return Tile(range(self.count), range(self.m), range(self.n), range(self.k))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of C, for some products of the stack, summed over `inner`.
+
+    `inner` is all of k unless k is split among engines. Then `part` numbers the partial sums.
+    """
+
+    items: range
+    rows: range
+    columns: range
+    inner: range
+    part: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.items), len(self.rows), len(self.columns)
+
+    @property
+    def lines(self) -> int:
+        """A tile is committed line by line: row by row of its first item, then of the next."""
+        return len(self.items) * len(self.rows)
+
+    def terms(self, symmetric: bool = False) -> int:
+        """Multiply-adds; if `symmetric`, only those for the diagonal and above."""
+        entries = len(self.rows) * len(self.columns)
+        if symmetric:
+            crossed = overlap(self.rows, self.columns)
+            above = len(range(self.rows.start, min(self.rows.stop, self.columns.start)))
+            entries = above * len(self.columns)
+            entries += (
+                len(crossed) * (2 * self.columns.stop - crossed.start - crossed.stop + 1) // 2
+            )
+        return len(self.items) * entries * len(self.inner)
+
+    def piece(self, first_line: int, shape: tuple[int, ...]) -> Tile:
+        """The part that an array of `shape` fills: whole items, or rows of one."""
+        item, row = divmod(first_line, len(self.rows))
+        return replace(
+            self, items=self.items[item : item + shape[0]], rows=self.rows[row : row + shape[1]]
+        )
+
+    def after(self, lines: int) -> Iterator[Tile]:
+        """What is left when the first `lines` are done."""
+        item, row = divmod(lines, len(self.rows))
+        if row:
+            yield replace(self, items=self.items[item : item + 1], rows=self.rows[row:])
+            item += 1
+        if item < len(self.items):
+            yield replace(self, items=self.items[item:])
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """The size that none of a plan's tiles exceeds."""
+
+    count: int
+    rows: int
+    columns: int
+
+    @property
+    def entries(self) -> int:
+        return self.count * self.rows * self.columns
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def as_slice(span: range) -> slice:
+    return slice(span.start, span.stop)
+
+
+def halves(span: range) -> tuple[range, range]:
+    """The cut of a quadrant: ⌈·/2⌉, then ⌊·/2⌋."""
+    middle = (len(span) + 1) // 2
+    return span[:middle], span[middle:]
+
+
+def divide(span: range, pieces: int) -> Iterator[range]:
+    """Cut into nearly equal spans, largest first, at multiples of a kernel-friendly size."""
+    granule = _granule(len(span), pieces)
+    size, larger = divmod(math.ceil(len(span) / granule), pieces)
+    start = 0
+    for index in range(pieces):
+        stop = start + (size + (index < larger)) * granule
+        if piece := span[start:stop]:
+            yield piece
+        start = stop
+
+
+def largest_piece(length: int, pieces: int) -> int:
+    """The length of the first span that `divide` gives."""
+    granule = _granule(length, pieces)
+    return min(length, math.ceil(math.ceil(length / granule) / pieces) * granule)
+
+
+def divide_under(span: range, limit: int) -> Iterator[range]:
+    """Cut into the fewest nearly equal spans of at most `limit`."""
+    return divide(span, pieces_under(len(span), limit))
+
+
+def pieces_under(length: int, limit: int) -> int:
+    pieces = math.ceil(length / limit)
+    while largest_piece(length, pieces) > limit:
+        pieces += 1 + pieces // 16
+    return pieces
+
+
+def _granule(length: int, pieces: int) -> int:
+    """128, the edge of a work-group's tile; or a smaller power of two if the pieces are small."""
+    size = math.ceil(length / pieces)
+    return 128 if size >= 128 else 1 << max(size.bit_length() - 2, 0)

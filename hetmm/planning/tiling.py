@@ -1,0 +1,174 @@
+"""Chooses the shape of tile, and each engine's speed, for a given set of engines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hetmm.planning import cost
+from hetmm.planning.blocking import Blocking, fit, fit_blas
+from hetmm.planning.machine import BLAS, Accelerator, Machine
+from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
+
+BLAS_SHARE_OF_CORES = 0.75
+"""What BLAS may use while devices run. The other cores pack."""
+
+_EDGES = tuple(4096 >> halvings for halvings in range(11))
+_LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
+_PARTS_PER_ENGINE = 16
+_SHORTEST_PART = 256
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A way to do a product, and what it is predicted to take."""
+
+    shape: TileShape
+    parts: int
+    """The pieces into which k is split among the engines."""
+    blockings: dict[str, Blocking]
+    speeds: dict[str, float]
+    """Each engine's pace, in multiply-adds a second."""
+    seconds: float
+
+
+def for_blas(problem: Problem, machine: Machine, leaf: tuple[int, int, int]) -> Tiling:
+    """The largest tiles that keep each call brief and the scratch within its limit."""
+    terms = _blas_terms(problem, machine)
+    edge = math.sqrt(max(terms / leaf[2], min(1024**2, terms ** (2 / 3))))
+    while True:
+        shape = _shape(problem, leaf, max(1, int(edge)), elongation=problem.m * problem.n)
+        if blocking := _fit_blas(problem, machine, shape, leaf):
+            break
+        edge /= 1.5
+    seconds = cost.on_blas(machine.host, problem, blocking).seconds
+    return Tiling(shape, 1, {BLAS: blocking}, {BLAS: _speed(problem, seconds)}, seconds)
+
+
+def for_devices(
+    problem: Problem,
+    machine: Machine,
+    leaf: tuple[int, int, int],
+    devices: Sequence[Accelerator],
+    with_blas: bool = False,
+) -> Tiling | None:
+    """The fastest tiling, or None if no tile fits."""
+    engines = len(devices) + with_blas
+    parts = _parts(problem, machine, engines)
+    best, worse = None, 0
+    for shape in _shapes(problem, leaf, devices, math.ceil(engines / parts)):
+        tiling = _price(problem, machine, leaf, devices, with_blas, shape, parts)
+        if tiling is None:
+            continue
+        if best is None or tiling.seconds < best.seconds:
+            best, worse = tiling, 0
+        elif (worse := worse + 1) == 2:
+            break
+    return best
+
+
+def _price(
+    problem: Problem,
+    machine: Machine,
+    leaf: tuple[int, int, int],
+    devices: Sequence[Accelerator],
+    with_blas: bool,
+    shape: TileShape,
+    parts: int,
+) -> Tiling | None:
+    """Share the work by each engine's speed at an equal share, and time the result."""
+    host, engines = machine.host, len(devices) + with_blas
+    equal = cost.Share.of(problem, shape, 1 / engines, parts)
+    blockings, speeds = {}, {}
+    for device in devices:
+        blocking = fit(problem, device, shape, equal.grid, min(leaf[2], -(-problem.k // parts)))
+        if blocking is None or _too_coarse(problem, blocking, equal):
+            return None
+        pace = cost.on_device(host, problem, device, blocking, equal).tile_seconds
+        blockings[device.name] = blocking
+        speeds[device.name] = shape.entries * equal.k / pace
+    if with_blas:
+        if (blocking := _fit_blas(problem, machine, shape, leaf)) is None:
+            return None
+        alone = cost.on_blas(host, problem, blocking).seconds
+        blockings[BLAS], speeds[BLAS] = blocking, BLAS_SHARE_OF_CORES * _speed(problem, alone)
+
+    total, costs = sum(speeds.values()), []
+    for device in devices:
+        share = cost.Share.of(problem, shape, speeds[device.name] / total, parts)
+        costs.append(cost.on_device(host, problem, device, blockings[device.name], share))
+    if with_blas:
+        fraction = speeds[BLAS] / total / BLAS_SHARE_OF_CORES
+        costs.append(cost.on_blas(host, problem, blockings[BLAS], fraction))
+    return Tiling(shape, parts, blockings, speeds, cost.together(host, costs))
+
+
+def _too_coarse(problem: Problem, blocking: Blocking, share: cost.Share) -> bool:
+    """Whether a group of such large tiles would leave much of the memory unused."""
+    tile_bytes = blocking.shape.entries * problem.itemsize
+    streams = blocking.group is not None and blocking.group != share.grid
+    return streams and tile_bytes > blocking.memory_bytes / 12
+
+
+def _shapes(
+    problem: Problem, leaf: tuple[int, int, int], devices: Sequence[Accelerator], least_tiles: int
+) -> Iterator[TileShape]:
+    """Shapes to try, largest first. Each gives every engine a tile, if any shape can."""
+    # A kept operand is cut the same way whatever it meets, so that its blocks are found again.
+    entries = min(device.memory_bytes for device in devices) / 12 / problem.itemsize
+    kept_edge = next((edge for edge in _EDGES if edge * edge <= entries), _EDGES[-1])
+    last = None
+    for edge in _EDGES:
+        shape = _shape(problem, leaf, edge, elongation=4)
+        if (problem.left.kept or problem.right.kept) and edge > _EDGES[-1]:
+            rows, columns = (
+                _piece(length, kept_edge if side.kept else min(edge, kept_edge))
+                for side, length in ((problem.left, leaf[0]), (problem.right, leaf[1]))
+            )
+            shape = TileShape(shape.count, rows, columns)
+        tiles = problem.count * problem.m * problem.n / shape.entries
+        if shape != last and (tiles > least_tiles - 1 or edge == _EDGES[-1]):
+            yield (last := shape)
+
+
+def _shape(problem: Problem, leaf: tuple[int, int, int], edge: int, elongation: int) -> TileShape:
+    """Tiles of about edge² entries: square, or longer if C is narrow, or several small matrices."""
+    m, n, k = leaf
+    rows = _piece(m, min(edge * edge // min(n, edge), elongation * edge))
+    columns = _piece(n, min(edge * edge // min(m, edge), elongation * edge))
+    count = 1
+    if problem.stackable and (rows, columns) == (problem.m, problem.n):
+        count = _piece(problem.count, max(1, edge * edge // max(m * n, m * k, n * k)))
+    return TileShape(count, rows, columns)
+
+
+def _piece(length: int, target: int) -> int:
+    """A tile may pass its target a little, rather than leave a sliver for another."""
+    return largest_piece(length, pieces_under(length, target + target // 16))
+
+
+def _parts(problem: Problem, machine: Machine, engines: int) -> int:
+    """Split k when it is long and C small: each engine then uploads only its own part."""
+    if engines == 1 or problem.count > 1 or problem.k < 4 * max(problem.m, problem.n):
+        return 1
+    room = machine.blas_memory_bytes // (problem.m * problem.n * problem.itemsize)
+    parts = min(_PARTS_PER_ENGINE * engines, problem.k // _SHORTEST_PART, room)
+    return parts if parts >= 2 * engines else 1
+
+
+def _blas_terms(problem: Problem, machine: Machine) -> float:
+    """The multiply-adds in the longest call."""
+    rate = cost.blas_rate(machine.host, problem, math.inf)
+    return _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
+
+
+def _fit_blas(
+    problem: Problem, machine: Machine, shape: TileShape, leaf: tuple[int, int, int]
+) -> Blocking | None:
+    depth = max(256, int(1.25 * _blas_terms(problem, machine) / shape.entries))
+    return fit_blas(problem, machine.blas_memory_bytes, shape, min(depth, leaf[2]))
+
+
+def _speed(problem: Problem, seconds: float) -> float:
+    return problem.flops / problem.flops_per_term / seconds
