@@ -1,0 +1,57 @@
+"""Operands whose blocks stay on the devices between calls."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+
+class Lease:
+    """The claim that a kept operand has on device memory. Engines key its blocks by this."""
+
+    released = False
+
+    def release(self) -> None:
+        self.released = True
+
+
+class Kept:
+    """What `Scheduler.keep` returns. Pass it, or its `.T`, wherever an operand goes."""
+
+    def __init__(self, matrix: Any, tidy: Callable[[], None], of: Kept | None = None) -> None:
+        self._matrix, self._tidy, self._transpose_of = matrix, tidy, of
+        self._lease: Lease = of._lease if of else Lease()
+        if of is None:
+            weakref.finalize(self, self._lease.release)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._matrix.shape[:: -1 if self._transpose_of else 1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self._matrix.dtype)
+
+    @property
+    def T(self) -> Kept:
+        return self._transpose_of or Kept(self._matrix, self._tidy, of=self)
+
+    def release(self) -> None:
+        """Free its blocks. The array may change again, and this operand may no longer be used."""
+        self._lease.release()
+        self._tidy()
+
+    def __enter__(self) -> Kept:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.release()
