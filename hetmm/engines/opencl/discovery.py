@@ -1,0 +1,122 @@
+"""Lists the devices of every OpenCL platform, each once, and holds one context for each."""
+
+from __future__ import annotations
+
+import ctypes.util
+import functools
+import os
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+import pyopencl as cl
+
+from hetmm.device import Device
+from hetmm.engines.opencl import kernels
+
+_lock = threading.Lock()
+_contexts: dict[int, cl.Context] = {}
+
+
+def devices() -> list[Device]:
+    with _lock:
+        return [device for device, _ in _survey()[0]]
+
+
+def context(device: Device) -> cl.Context:
+    """It lasts as long as the process, and so do the programs built in it."""
+    with _lock:
+        if device.index not in _contexts:
+            _contexts[device.index] = cl.Context([_survey()[0][device.index][1]])
+        return _contexts[device.index]
+
+
+def why_no_devices() -> str:
+    """The cause, and how to get a device."""
+    with _lock:
+        causes = _survey()[1]
+    advice = (
+        "Install your GPU vendor's OpenCL driver or, to try the OpenCL path on the CPU, PoCL: "
+        "`pip install 'pyopencl[pocl]'` on Linux x86-64, or the system package pocl-opencl-icd."
+    )
+    if "OCL_ICD_VENDORS" in os.environ:
+        advice = (
+            f"OCL_ICD_VENDORS={os.environ['OCL_ICD_VENDORS']} replaces the system's list of "
+            f"drivers, so check or unset it. {advice}"
+        )
+    elif ctypes.util.find_library("nvidia-opencl"):
+        advice = (
+            "NVIDIA's driver is present but not registered, as is common in containers: "
+            "set OCL_ICD_FILENAMES=libnvidia-opencl.so.1."
+        )
+    return f"{'; '.join(causes) or 'OpenCL lists no device'}. {advice}"
+
+
+@functools.cache
+def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
+    """The devices, GPUs first, and what went wrong on the way."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        return [], [f"No OpenCL driver was found ({error})"]
+    handles: dict[Hashable, cl.Device] = {}
+    causes = []
+    for platform in platforms:
+        try:
+            for handle in platform.get_devices():
+                if handle.available and handle.compiler_available:
+                    handles.setdefault(_identity(handle), handle)
+        except cl.Error as error:
+            causes.append(f"The driver {platform.name!r} lists no device ({error})")
+    ordered = sorted(handles.values(), key=lambda each: (_simulated(each), _kind(each) == "cpu"))
+    return [(_describe(index, handle), handle) for index, handle in enumerate(ordered)], causes
+
+
+def _identity(handle: cl.Device) -> Hashable:
+    """A card's PCI address where the driver tells it, since two drivers may list one card."""
+    try:
+        if "cl_nv_device_attribute_query" in handle.extensions:
+            return handle.pci_domain_id_nv, handle.pci_bus_id_nv, handle.pci_slot_id_nv, handle.name
+        if "cl_amd_device_attribute_query" in handle.extensions and _kind(handle) == "gpu":
+            address = handle.topology_amd
+            return address.bus, address.device, address.function
+    except (cl.Error, AttributeError):
+        pass
+    return handle.int_ptr
+
+
+def _kind(handle: cl.Device) -> str:
+    if handle.type & cl.device_type.GPU:
+        return "gpu"
+    return "cpu" if handle.type & cl.device_type.CPU else "accelerator"
+
+
+def _simulated(handle: cl.Device) -> bool:
+    return "oclgrind" in handle.platform.name.lower()
+
+
+def _describe(index: int, handle: cl.Device) -> Device:
+    fp64 = "cl_khr_fp64" in handle.extensions
+    uses = {"float32": (np.float32, "highest"), "float32-high": (np.float32, "high")}
+    return Device(
+        index=index,
+        name=handle.name.strip(),
+        kind=_kind(handle),
+        memory_bytes=handle.global_mem_size,
+        max_buffer_bytes=handle.max_mem_alloc_size,
+        platform=handle.platform.name.strip(),
+        vendor=handle.vendor.strip(),
+        driver=handle.driver_version.strip(),
+        compute_units=handle.max_compute_units,
+        clock_megahertz=handle.max_clock_frequency,
+        fp64=fp64,
+        shares_host_memory=bool(handle.host_unified_memory),
+        flushes_subnormals=not handle.single_fp_config & cl.device_fp_config.DENORM,
+        simulated=_simulated(handle),
+        kernels={
+            use: tuple(kernels.candidates(handle, np.dtype(dtype), precision))
+            for use, (dtype, precision) in (
+                uses | ({"float64": (np.float64, "highest")} if fp64 else {})
+            ).items()
+        },
+    )
