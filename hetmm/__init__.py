@@ -1,0 +1,30 @@
+"""Multiplies host-resident matrices of any size on every engine in the machine.
+
+The names below are the public interface. Everything else is private, and may change.
+"""
+
+from hetmm.device import Device
+from hetmm.errors import DeviceError, DeviceWarning
+from hetmm.functions import configure, default_scheduler, empty, gemm, matmul, plan
+from hetmm.hardware import devices
+from hetmm.planning.plan import Plan
+from hetmm.runtime.report import Report
+from hetmm.scheduler import Scheduler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Device",
+    "DeviceError",
+    "DeviceWarning",
+    "Plan",
+    "Report",
+    "Scheduler",
+    "configure",
+    "default_scheduler",
+    "devices",
+    "empty",
+    "gemm",
+    "matmul",
+    "plan",
+]

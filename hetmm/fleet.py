@@ -1,0 +1,120 @@
+"""A scheduler's started engines: their threads, their turn-taking and their end."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hetmm import hardware
+from hetmm.engines.protocol import Engine
+from hetmm.host import processor
+from hetmm.host.threads import Team
+from hetmm.inventory import Inventory
+from hetmm.runtime.job import Job
+
+if TYPE_CHECKING:
+    from hetmm.host.crew import Crew
+
+_FAULT_IN_BYTES = 256 << 20  # at a time, so that Ctrl-C is seen in between
+
+_fleets: weakref.WeakSet[Fleet] = weakref.WeakSet()
+_orphans: list[object] = []
+"""What a forked child inherited. Releasing it would call a driver that is not there."""
+
+
+class Fleet:
+    def __init__(self, inventory: Inventory) -> None:
+        self.dismissed: set[str] = set()
+        self._inventory = inventory
+        self._reset()
+        _fleets.add(self)
+
+    def _reset(self) -> None:
+        self._stations: dict[str, tuple[Engine, Team]] = {}
+        self._crew: Crew | None = None
+        self._turn = threading.Lock()
+        self.running: Job | None = None
+        self._caller: threading.Thread | None = None
+
+    @property
+    def started(self) -> bool:
+        return bool(self._stations)
+
+    @property
+    def called_from_within(self) -> bool:
+        """Whether this thread is part of a running job, as a progress callback is."""
+        thread = threading.current_thread()
+        return self._caller is thread or thread.name.startswith("hetmm-")
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Callers use the devices one at a time. Everything below needs the turn."""
+        with self._turn:
+            self._caller = threading.current_thread()
+            try:
+                yield
+            finally:
+                self.running = self._caller = None
+
+    def engine(self, name: str) -> Engine:
+        if name not in self._stations:
+            if self._crew is None:
+                from hetmm.host.crew import Crew
+
+                self._crew = Crew(min(self._inventory.machine.host.cores, processor.cores()))
+            profile = next(
+                x.profile for x in self._inventory.machine.accelerators if x.name == name
+            )
+            engine = hardware.open_engine(name, self._inventory.devices[name], profile, self._crew)
+            self._stations[name] = engine, Team(1, "hetmm-feed")
+        return self._stations[name][0]
+
+    def submit(self, name: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        return self._stations[name][1].submit(function, *arguments)
+
+    def dismiss(self, name: str) -> None:
+        self.dismissed.add(name)
+        self._stop(name)
+
+    def fault_in(self, job: Job) -> None:
+        if self._crew and job.product.fresh is not None:
+            memory = job.product.fresh.reshape(-1).view("u1")
+            for start in range(0, len(memory), _FAULT_IN_BYTES):
+                self._crew.fault_in(memory[start : start + _FAULT_IN_BYTES])
+
+    def tidy(self) -> None:
+        if not self.called_from_within:  # otherwise the job does it as it ends
+            with self.turn():
+                for name, (engine, _) in self._stations.items():
+                    self.submit(name, engine.tidy).result()
+
+    def close(self, cancel: bool = False) -> None:
+        """Let the devices go, after the running job ends or, with `cancel`, is cut short."""
+        if cancel and (job := self.running):
+            job.cancel()
+        with self.turn():
+            for name in list(self._stations):
+                self._stop(name)
+            if self._crew:
+                self._crew.close()
+                self._crew = None
+
+    def _stop(self, name: str) -> None:
+        if station := self._stations.pop(name, None):
+            station[1].close()
+            station[0].close()
+
+
+def _after_fork() -> None:
+    for fleet in _fleets:
+        _orphans.append(vars(fleet).copy())
+        fleet._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

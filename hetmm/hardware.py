@@ -1,0 +1,55 @@
+"""The way to OpenCL: nothing heavy is imported until it is asked for, and never after a fork."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hetmm.device import Device
+from hetmm.planning.profiles import DeviceProfile
+
+if TYPE_CHECKING:
+    from hetmm.engines.protocol import Engine
+    from hetmm.host.crew import Crew
+
+forked = False
+"""This process was forked from one that may have used OpenCL, so its drivers would hang."""
+
+
+def _after_fork() -> None:
+    global forked
+    forked = forked or "pyopencl" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def devices() -> list[Device]:
+    """Every OpenCL device, GPUs first. There are none in a child forked after OpenCL was used."""
+    if forked:
+        return []
+    from hetmm.engines.opencl import discovery
+
+    return discovery.devices()
+
+
+def why_no_devices() -> str:
+    from hetmm.engines.opencl import discovery
+
+    return discovery.why_no_devices()
+
+
+def open_engine(name: str, device: Device, profile: DeviceProfile, crew: Crew) -> Engine:
+    from hetmm.engines.opencl.engine import OpenCLEngine
+
+    return OpenCLEngine(name, device, profile, crew)
+
+
+def pinned_array(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
+    from hetmm.engines.opencl.engine import pinned_array
+
+    return pinned_array(device, shape, dtype)

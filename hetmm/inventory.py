@@ -1,0 +1,111 @@
+"""Joins options, devices and profiles into the `Machine` that the planner works from."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hetmm import hardware
+from hetmm.device import Device
+from hetmm.host import processor
+from hetmm.options import Options
+from hetmm.planning import lookup, profile_files
+from hetmm.planning.formats import PORTABLE
+from hetmm.planning.machine import BLAS_SCRATCH_BYTES, Accelerator, Machine, usable_bytes
+from hetmm.planning.profiles import DeviceProfile, Profile
+
+_THRESHOLDS = ("k0", "k1", "recursion_point")
+
+
+class Inventory:
+    """Each part is worked out on first use. Only `devices` and `machine` start OpenCL."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    @functools.cached_property
+    def host_only(self) -> Machine:
+        options, named = self._options, self._options.profile
+        profiles = (*self._trusted, *profile_files.shipped())
+        cores, threads = processor.cores(), processor.blas_threads()
+        host, source = lookup.host_profile(
+            profiles, processor.name(), cores, threads, processor.vector_bytes()
+        )
+        if named and named.host:
+            host, source = replace(named.host, cores=min(named.host.cores, cores)), named.name
+        pinning = named or next((each for each in self._trusted if each.name == source), None)
+        thresholds = {
+            name: getattr(pinning, name, None) if given is None else given
+            for name in _THRESHOLDS
+            for given in [getattr(options, name)]
+        }
+        limit = options.memory_limit if isinstance(options.memory_limit, int) else None
+        scratch = min(limit or BLAS_SCRATCH_BYTES, BLAS_SCRATCH_BYTES)
+        return Machine(source, host, (), scratch, options.use_cpu, **thresholds)
+
+    @functools.cached_property
+    def devices(self) -> dict[str, Device]:
+        """The chosen devices, by the names of their engines."""
+        indices = self._options.devices
+        if indices == () or hardware.forked:
+            return {}
+        present = hardware.devices()
+        if indices is None:
+            chosen = [device for device in present if device.kind != "cpu" and not device.simulated]
+        elif max(indices) < len(present):
+            chosen = [present[index] for index in indices]
+        else:
+            listed = ", ".join(f"{device.index} is {device.name}" for device in present)
+            raise ValueError(
+                f"there is no device {max(indices)}: {listed or hardware.why_no_devices()}"
+            )
+        return dict(zip(_distinct([device.name for device in chosen]), chosen, strict=True))
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """With the devices that are really there."""
+        accelerators, sources = [], [self.host_only.profile_name]
+        uses = Counter(device.index for device in self.devices.values())
+        for name, device in self.devices.items():
+            profile, source = lookup.device_profile(device, self._trusted, profile_files.shipped())
+            share = replace(profile, memory_bytes=profile.memory_bytes // uses[device.index])
+            accelerators.append(self._accelerator(name, share, device.index))
+            sources.append(source)
+        name = " + ".join(dict.fromkeys(sources))
+        return replace(self.host_only, profile_name=name, accelerators=tuple(accelerators))
+
+    @functools.cached_property
+    def described(self) -> Machine | None:
+        """As a named profile has it, whether or not that hardware is here."""
+        named, indices = self._options.profile, self._options.devices
+        if named is None or indices is not None:
+            return None
+        listed = [(i, device) for i, device in enumerate(named.devices) if device.kind != "cpu"]
+        names = _distinct([device.name for _, device in listed])
+        accelerators = tuple(
+            self._accelerator(name, device, index)
+            for name, (index, device) in zip(names, listed, strict=True)
+        )
+        host = named.host or self.host_only.host
+        return replace(
+            self.host_only, profile_name=named.name, host=host, accelerators=accelerators
+        )
+
+    @functools.cached_property
+    def _trusted(self) -> Sequence[Profile]:
+        return [self._options.profile] if self._options.profile else profile_files.users_own()
+
+    def _accelerator(self, name: str, profile: DeviceProfile, index: int) -> Accelerator:
+        if not self._options.tensor_cores:
+            portable = tuple(kernel for kernel in profile.kernels if kernel.name == PORTABLE)
+            profile = replace(profile, kernels=portable)
+        return Accelerator(name, profile, usable_bytes(profile, self._options.limit_for(index)))
+
+
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} #{seen[name]}"

@@ -1,0 +1,280 @@
+"""The options, and the one path from a call to a result."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from hetmm import hardware, options
+from hetmm.errors import DeviceWarning, EngineFault
+from hetmm.fleet import Fleet
+from hetmm.inventory import Inventory
+from hetmm.operands import arguments
+from hetmm.operands.call import Call, summed_in
+from hetmm.operands.kept import Kept
+from hetmm.operands.product import Product
+from hetmm.planning.machine import BLAS
+from hetmm.planning.plan import Plan
+from hetmm.planning.planner import Planner, Thresholds
+from hetmm.planning.shapes import Problem
+from hetmm.router import TINY_VOLUME, Router
+from hetmm.runtime import progress as progress_bar
+from hetmm.runtime.driver import Driver
+from hetmm.runtime.job import Job
+from hetmm.runtime.report import EngineReport, Report
+from hetmm.runtime.trace import Trace
+
+_BLAS_TYPES = frozenset(map(np.dtype, "fdFD"))
+
+
+class Scheduler:
+    """Multiplies on a chosen set of engines. Any number of threads may share one.
+
+    >>> with Scheduler(devices=[]) as scheduler:
+    ...     scheduler.matmul([[1.0, 2.0]], [[3.0], [4.0]])
+    array([[11.]])
+
+    Args:
+        devices: Indices into `hetmm.devices()`; one given twice makes two engines, and `[]` is the
+            CPU alone. By default, `HETMM_DEVICES` or else every GPU and accelerator.
+        use_cpu: If False, BLAS gets nothing that a chosen device can compute, however small.
+        memory_limit: Bytes for each engine, scratch included; or `{device index: bytes}`.
+        k0: Leaves smaller than this go to BLAS. A leaf's size is the cube root of m·n·k.
+        k1: Leaves of this size or more go to all the devices.
+        recursion_point: Blocks with an edge longer than this are split into quadrants.
+            Where these three are not given, here or in the profile, the cost model decides.
+        precision: `"highest"`, or `"high"`, which is faster on some GPUs but bounded only normwise.
+        tensor_cores: If False, only the portable kernel runs.
+        deterministic: If True, the same inputs, devices and profile give the same bits.
+        profile: The name or path of a machine profile. `plan` then needs none of its hardware.
+        progress: True for a bar, or a `callable(done_flops, total_flops)`, called on any thread.
+        trace: A file in which to write a Chrome/Perfetto trace of this scheduler's calls.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[int] | None = None,
+        *,
+        use_cpu: bool = True,
+        memory_limit: int | Mapping[int, int] | None = None,
+        k0: int | None = None,
+        k1: int | None = None,
+        recursion_point: int | None = None,
+        precision: str = "highest",
+        tensor_cores: bool = True,
+        deterministic: bool = False,
+        profile: str | PathLike[str] | None = None,
+        progress: bool | Callable[[int, int], object] = False,
+        trace: str | PathLike[str] | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        self._options = options.Options.checked(**given)
+        self._inventory = Inventory(self._options)
+        if self._options.devices:
+            _ = self._inventory.devices  # a wrong index is an error now, not in mid-job
+        self._fleet = Fleet(self._inventory)
+        self._router = Router(self._options, self._inventory, self._fleet)
+        self._trace = Trace(self._options.trace) if self._options.trace else None
+        self._last = threading.local()
+        weakref.finalize(self, self._fleet.close, cancel=True)
+
+    def matmul(self, a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
+        """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
+        start = time.perf_counter()
+        if (
+            type(a) is type(b) is np.ndarray
+            and a.ndim == b.ndim == 2
+            and (volume := a.size * b.shape[1]) < self._router.direct_volume
+            and a.dtype is b.dtype in _BLAS_TYPES
+            and (volume < TINY_VOLUME or (a.flags.forc and b.flags.forc))
+            and (out is None or (type(out) is np.ndarray and out.base is None))
+            and (precision is None or precision in options.PRECISIONS)
+        ):
+            result = np.matmul(a, b, out)
+            seconds = time.perf_counter() - start
+            self._last.call = seconds, volume * (8 if a.dtype.kind == "c" else 2)
+            if volume >= TINY_VOLUME:
+                self._router.spent_on_blas(seconds)
+            return result
+
+        precision = self._precision(precision)
+        out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        if self._left_to_numpy(a, b, out):
+            result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+            self._last.call = time.perf_counter() - start, 2 * np.size(result) * np.shape(a)[-1]
+            return result
+        call = Call.matmul(a, b, out)
+        self._perform(call, precision, start)
+        return out if out is not None else arguments.wrap(call.c, (a, b))
+
+    def gemm(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        *,
+        alpha: complex = 1.0,
+        beta: complex = 0.0,
+        precision: str | None = None,
+    ) -> Any:
+        """`c = alpha * (a @ b) + beta * c`, in place. Returns `c`.
+
+        With `beta=0`, `c` is never read; with `alpha=0`, neither are `a` and `b`.
+        """
+        start = time.perf_counter()
+        self._perform(Call.gemm(a, b, c, alpha, beta), self._precision(precision), start)
+        return c
+
+    def plan(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        dtype: npt.DTypeLike = "float32",
+        *,
+        precision: str | None = None,
+    ) -> Plan:
+        """How an m × k by k × n product would run once the devices are warm."""
+        sizes = [options.whole_number(x, name) for x, name in zip((m, n, k), "mnk", strict=True)]
+        problem = self._problem(sizes, dtype, precision)
+        if 0 in sizes:
+            return Plan(0.0, None)
+        blueprint = self._planner().plan(problem)
+        return Plan(blueprint.tiling.seconds, blueprint)
+
+    def keep(self, a: Any) -> Kept:
+        """An operand whose blocks stay on the devices between calls, as far as memory allows.
+
+        So is its `.T`. Do not change `a` until you `release()` it.
+        """
+        matrix = arguments.Argument.of(a)
+        if matrix.lease or len(matrix.shape) != 2:
+            raise ValueError(
+                f"only a matrix that is not kept can be kept, not shape {matrix.shape}"
+            )
+        return Kept(matrix.data, self._fleet.tidy)
+
+    @property
+    def report(self) -> Report:
+        """What this thread's last call did. It has no engines before the first."""
+        call = getattr(self._last, "call", Report(0.0, ()))
+        if isinstance(call, tuple):
+            seconds, flops = call
+            engine = EngineReport(BLAS, "blas", "blas", flops, compute_seconds=seconds)
+            return Report(seconds, (engine,))
+        return call
+
+    def warm(self) -> None:
+        """Start the devices now, rather than when they have proved worth it."""
+        for device in self._router.planner().machine.accelerators if not hardware.forked else ():
+            self._start(device.name, "float32")
+
+    def close(self) -> None:
+        """Let the devices and threads go. A later call would start them again."""
+        self._fleet.close()
+
+    def __enter__(self) -> Scheduler:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _perform(self, call: Call, precision: str, start: float) -> None:
+        jobs: list[Job] = []
+        try:
+            call.perform(lambda product: self._multiply(product, jobs), precision)
+        finally:
+            stop = time.perf_counter()
+            meters = [meter for job in jobs for meter in job.meters.values()]
+            self._last.call = Report(stop - start, tuple(map(EngineReport._read, meters)))
+        shapes = call.shapes
+        if self._trace:
+            self._trace.add(f"{shapes.m} × {shapes.n} × {shapes.k}", start, stop, meters)
+        for message in (message for job in jobs for message in job.warnings):
+            warnings.warn(message, DeviceWarning, stacklevel=3)
+
+    def _multiply(self, product: Product, jobs: list[Job]) -> None:
+        progress, start = self._options.progress, time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            if progress is True:
+                progress = stack.enter_context(progress_bar.bar("Multiplying"))
+            blueprint = self._router.route(product.problem)
+            if blueprint.engines != (BLAS,):
+                stack.enter_context(self._fleet.turn())
+                if self._fleet.dismissed:  # perhaps while this caller waited for its turn
+                    blueprint = self._router.planner().plan(product.problem)
+            job = Job(product, blueprint.tiling.parts, progress or None, bool(self._trace))
+            jobs.append(job)
+            if blueprint.engines != (BLAS,):
+                self._fleet.running = job
+            Driver(job, blueprint, self._fleet, not self._options.deterministic).run()
+        if product.problem.real_dtype and product.problem.flops >= 2 * TINY_VOLUME:
+            self._router.spent_on_blas(time.perf_counter() - start)
+
+    def _left_to_numpy(self, a: Any, b: Any, out: Any) -> bool:
+        """Objects with their own idea of a product, tiny arrays, and types that no kernel has."""
+        if any(map(arguments.overrides_numpy, (a, b, out))):
+            return True
+        if not all(isinstance(x, np.ndarray) for x in (a, b, a if out is None else out)):
+            return False
+        tiny = 0 < a.size * b.size < self._router.direct_volume and a.size * b.size < TINY_VOLUME
+        return tiny or a.dtype.char in "OgG" or b.dtype.char in "OgG"
+
+    def _precision(self, precision: str | None) -> str:
+        return self._options.precision if precision is None else options.precision(precision)
+
+    def _problem(self, sizes: list[int], dtype: npt.DTypeLike, precision: str | None) -> Problem:
+        given = np.dtype(dtype)
+        summed = summed_in(arguments.result_dtype(given, given, None))
+        m, n, k = sizes
+        return Problem(
+            *(m, n, k, summed.name, summed.itemsize),
+            precision=self._precision(precision),
+            in_place=summed == given,
+        )
+
+    def _planner(self) -> Planner:
+        described = self._inventory.described
+        return self._router.planner() if described is None else Planner(described)
+
+    def _thresholds(self, dtype: npt.DTypeLike) -> Thresholds:
+        unit = self._problem([1, 1, 1], dtype, None)
+        return self._planner().thresholds(unit.dtype, unit.itemsize, unit.precision)
+
+    def _kernel_in_use(self, index: int, dtype: npt.DTypeLike) -> str | None:
+        name = next(name for name, x in self._inventory.devices.items() if x.index == index)
+        return self._start(name, dtype)
+
+    def _start(self, name: str, dtype: npt.DTypeLike) -> str | None:
+        """Start a device for a type. Returns the kernel that it will use, if any."""
+        unit, kernel = self._problem([1, 1, 1], dtype, None), None
+        messages: list[str] = []
+        with self._fleet.turn():
+            for device in self._router.planner().machine.accelerators:
+                if device.name == name and (planned := device.kernels(unit)):
+                    given = np.dtype(unit.dtype), planned[0].name, messages.append
+                    try:
+                        kernel = self._fleet.submit(
+                            name, self._fleet.engine(name).warm, *given
+                        ).result()
+                    except EngineFault as fault:
+                        messages.append(f"{name} failed to start, and will not be used: {fault}")
+                        self._fleet.dismiss(name)
+        for message in messages:
+            warnings.warn(message, DeviceWarning, stacklevel=3)
+        return kernel

@@ -1,0 +1,74 @@
+"""The devices that tests run on, and an environment that keeps the user's own files out of them."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Subprocesses inherit these. PoCL's cache is on, because each cold compile takes seconds.
+_home = tempfile.TemporaryDirectory(prefix="hetmm-tests-")
+os.environ["POCL_DEVICES"] = "pthread pthread"
+os.environ["POCL_KERNEL_CACHE"] = "1"
+os.environ["POCL_CACHE_DIR"] = str(Path(_home.name, "pocl"))
+os.environ["XDG_CONFIG_HOME"] = str(Path(_home.name, "config"))
+os.environ.pop("HETMM_DEVICES", None)
+
+import hetmm  # noqa: E402
+from hetmm import functions, hardware  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def _real_gpus():
+    return [d.index for d in hetmm.devices() if d.kind == "gpu" and not d.simulated]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _real_gpus():
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(scope="session")
+def pocl_pair():
+    """The indices of two PoCL devices. Without them the suite fails."""
+    found = [d.index for d in hetmm.devices() if d.platform == "Portable Computing Language"]
+    if len(found) < 2:
+        pytest.fail(f"the tests need PoCL. {hardware.why_no_devices()}")
+    return found[:2]
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The index of the GPU if there is one, else of a PoCL device."""
+    return (_real_gpus() or request.getfixturevalue("pocl_pair"))[0]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(index, field=value, ...)` changes what a device reports to new schedulers."""
+
+    def change(index, **fields):
+        devices = hardware.devices()
+        devices[index] = dataclasses.replace(devices[index], **fields)
+        monkeypatch.setattr(hardware, "devices", lambda: list(devices))
+
+    return change
+
+
+@pytest.fixture
+def discrete(device, pretend, monkeypatch):
+    """`device`, driven as a card with its own memory is, through a ring of small pinned chunks."""
+    pretend(device, shares_host_memory=False)
+    monkeypatch.setattr("hetmm.engines.opencl.links.CHUNK_BYTES", 128 << 10)
+    return device
+
+
+@pytest.fixture(autouse=True)
+def _fresh_default_scheduler():
+    yield
+    if scheduler := functions._default.pop(None, None):
+        scheduler.close()
