@@ -26,7 +26,7 @@ from experiments.contest.ours import time_hetmm
 from experiments.contest.rivals import PEERS, time_resident
 from experiments.contest.scoreboard import Scoreboard
 from experiments.contest.stopwatch import Stopwatch, outcome
-from hetmm.cli.options import add_scheduler_flags, new_file, positive_number, scheduler_options
+from hetmm.cli.options import add_scheduler_flags, positive_number, scheduler_options
 from hetmm.cli.output import show
 from hetmm.cli.problem import Problem
 
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         "--repeats", type=positive_number, default=5, help="timed runs (default: 5)"
     )
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time hetmm alone")
-    parser.add_argument("--json", type=new_file, metavar="FILE", help="write every figure here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
     add_scheduler_flags(parser)
     return parser
 

@@ -3,27 +3,14 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 import hetmm
 from experiments.contest.cases import Case
 from experiments.contest.stopwatch import Stopwatch, Timing
-from hetmm.cli.output import format_bytes, format_engines
+from hetmm.cli.output import format_bytes, format_engines, last_report
 from hetmm.cli.problem import Problem
-
-_ENGINE_FIGURES = (
-    "name",
-    "kind",
-    "kernel",
-    "flops",
-    "launches",
-    "bytes_to_device",
-    "bytes_from_device",
-    "peak_bytes",
-    "packing_seconds",
-    "transfer_seconds",
-    "compute_seconds",
-)
 
 
 def time_hetmm(
@@ -36,7 +23,7 @@ def time_hetmm(
     """Time `case` on `scheduler`, or on one like it where the case sets a memory limit."""
     with ExitStack() as stack:
         if case.memory_limit is not None:
-            limited = options | {"memory_limit": case.memory_limit}
+            limited: dict[str, Any] = options | {"memory_limit": case.memory_limit}
             scheduler = stack.enter_context(hetmm.Scheduler(**limited))
         scheduler.warm()
         if case.pinned:
@@ -51,11 +38,10 @@ def time_hetmm(
         timing = stopwatch.time(
             problem, lambda: scheduler.matmul(a, problem.b, out=out, precision=case.precision)
         )
-        report = scheduler.report
+        report = last_report(scheduler)
 
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
-    engines = [{name: getattr(e, name) for name in _ENGINE_FIGURES} for e in report.engines]
     return timing.noting(
         f"{format_engines(report)}; {format_bytes(uploaded)} up",
-        last_report={"seconds": report.seconds, "engines": engines},
+        last_report=asdict(report),
     )

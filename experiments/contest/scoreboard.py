@@ -21,7 +21,7 @@ from hetmm.cli.problem import Shape
 class Scoreboard:
     """Prints each timing when it is added, and rewrites the JSON file, so a crash loses little."""
 
-    def __init__(self, cases: Sequence[Case], command: str, path: str | None) -> None:
+    def __init__(self, cases: Sequence[Case], command: str, path: Path | None) -> None:
         self._cases = cases
         self._command = command
         self._path = path
@@ -87,7 +87,7 @@ class Scoreboard:
             "versions": machine.versions(),
             "cases": [self._as_json(case) for case in self._cases if case.name in self._ours],
         }
-        Path(self._path).write_text(json.dumps(record, indent=1) + "\n")
+        self._path.write_text(json.dumps(record, indent=1) + "\n")
 
     def _as_json(self, case: Case) -> dict[str, Any]:
         baseline, _, ratio = self._comparison(case) or (None, None, None)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.cli.output import format_seconds, format_teraflops
+from hetmm import units
+from hetmm.cli.output import format_teraflops
 from hetmm.cli.problem import Problem, Shape
 
 
@@ -64,7 +65,7 @@ class Timing:
             return f"{self.status}: {self.note}"
         median = statistics.median(self.runs)
         return (
-            f"{format_teraflops(self.shape.flops, median):>7} TFLOP/s {format_seconds(median):>9}"
+            f"{format_teraflops(self.shape.flops, median):>7} TFLOP/s {units.seconds(median):>9}"
             f"  error {self.error:.1e}  runs {len(self.runs)}"
             f"  {'WRONG ' if self.status == 'wrong' else ''}{self.note}"
         ).rstrip()

@@ -12,7 +12,7 @@ from rich.live import Live
 
 import hetmm
 from hetmm.cli.options import positive_number, scheduler_options
-from hetmm.cli.output import console, format_engines, format_teraflops, show, table
+from hetmm.cli.output import console, format_engines, format_teraflops, last_report, show, table
 from hetmm.cli.problem import Problem, Shape, let_blas_rest
 
 # Round and awkward sizes in turn, as (m, n, k), in order of work.
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
                     break
                 ours, numpys = _race(Problem.gaussian(shape), scheduler)
                 ratio = f"{numpys.seconds / ours.seconds:.2f}"
-                engines = format_engines(scheduler.report)
+                engines = format_engines(last_report(scheduler))
                 results.add_row(str(shape), *ours.cells(), *numpys.cells(), ratio, engines)
                 live.refresh()
                 seconds_per_flop = max(ours.seconds, numpys.seconds) / shape.flops
@@ -86,7 +86,7 @@ def _race(problem: Problem, scheduler: hetmm.Scheduler) -> tuple[_Score, _Score]
     ours = _score(problem, scheduler.matmul)
     if ours.error > problem.shape.tolerance:
         raise hetmm.DeviceError(
-            f"wrong answer at {problem.shape} from {format_engines(scheduler.report)}: "
+            f"wrong answer at {problem.shape} from {format_engines(last_report(scheduler))}: "
             f"the error is {ours.error:.1e}, and {problem.shape.tolerance:.1e} is allowed"
         )
     numpys = _score(problem, np.matmul)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 import hetmm
+from hetmm import units
 from hetmm.cli import npy
 from hetmm.cli.options import scheduler_options
-from hetmm.cli.output import format_engines, format_seconds, format_teraflops, show
+from hetmm.cli.output import format_engines, format_teraflops, last_report, show
+from hetmm.operands.arguments import check_shapes, result_dtype
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     a, b = npy.read(arguments.a), npy.read(arguments.b)
-    try:
-        shape = _product_shape(a.shape, b.shape)
-    except ValueError as reason:
-        operands = f"{arguments.a} {a.shape} by {arguments.b} {b.shape}"
-        raise ValueError(f"cannot multiply {operands}: {reason}") from None
-    dtype = np.result_type(a.dtype, b.dtype)
+    shape = check_shapes(a.shape, b.shape, out=None).result
+    dtype = result_dtype(a.dtype, b.dtype, out=None)
 
     with (
         _unwinding_on_sigterm(),
@@ -51,26 +47,13 @@ def run(arguments: argparse.Namespace) -> None:
         npy.create(arguments.output, shape, dtype) as c,
     ):
         scheduler.matmul(a, b, out=c)
-        report = scheduler.report
+        report = last_report(scheduler)
 
     rate = format_teraflops(2 * c.size * a.shape[-1], report.seconds)
     show(
-        f"{arguments.output}: {dtype} {shape} in {format_seconds(report.seconds)}, {rate} TFLOP/s",
+        f"{arguments.output}: {dtype} {shape} in {units.seconds(report.seconds)}, {rate} TFLOP/s",
         f"ran on {format_engines(report)}",
     )
-
-
-def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    if not a or not b:
-        raise ValueError("a scalar is not a matrix or a vector")
-    k, *columns = b[-2:]
-    if a[-1] != k:
-        raise ValueError(f"the inner dimensions {a[-1]} and {k} differ")
-    try:
-        stack = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"the stacks {a[:-2]} and {b[:-2]} do not broadcast") from None
-    return (*stack, *a[-2:-1], *columns)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-from pathlib import Path
 from typing import Any
 
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -44,14 +43,6 @@ def device_indices(text: str) -> list[int]:
     if text in ("", "none"):
         return []
     return [whole_number(index.strip()) for index in text.split(",")]
-
-
-def new_file(text: str) -> str:
-    """A path that is written after the work, and so is best found wanting before it."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
-    return text
 
 
 # By Scheduler option: its flag, and what argparse needs to know of it.
@@ -104,10 +95,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"action": "store_true", "help": "the same inputs, devices and profile give the same bits"},
     ),
     "profile": ("--profile", {"metavar": "NAME", "help": "name or path of a machine profile"}),
-    "trace": (
-        "--trace",
-        {"type": new_file, "metavar": "FILE", "help": "write a Chrome/Perfetto trace"},
-    ),
+    "trace": ("--trace", {"metavar": "FILE", "help": "write a Chrome/Perfetto trace"}),
 }
 
 

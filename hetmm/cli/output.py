@@ -42,13 +42,15 @@ def format_bytes(count: float) -> str:
     return f"{count:.4g} TiB"
 
 
-def format_seconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
-
-
 def format_teraflops(flops: float, seconds: float) -> str:
     rate = flops / seconds / 1e12
     return f"{rate:.3f}" if rate < 1 else f"{rate:.2f}"
+
+
+def last_report(scheduler: hetmm.Scheduler) -> hetmm.Report:
+    """The report of a scheduler that is known to have multiplied."""
+    assert scheduler.report is not None
+    return scheduler.report
 
 
 def format_engines(report: hetmm.Report) -> str:

@@ -5,31 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import textwrap
+from dataclasses import asdict
 from typing import Any
 
 from rich.padding import Padding
 from rich.table import Table
 
 import hetmm
+from hetmm import hardware
 from hetmm.cli.options import scheduler_options
 from hetmm.cli.output import format_bytes, show, table
 
 _DTYPES = ("float32", "float64")
 _THRESHOLDS = {"k0": "K0", "k1": "K1", "recursion_point": "recursion point"}
-_FACTS = (
-    "index",
-    "name",
-    "kind",
-    "platform",
-    "vendor",
-    "driver",
-    "memory_bytes",
-    "max_buffer_bytes",
-    "fp64",
-    "shares_host_memory",
-    "flushes_subnormals",
-    "simulated",
-)
 
 Record = dict[str, Any]
 
@@ -44,9 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
         show(json.dumps(findings, indent=2))
         return
     for device in findings["devices"]:
-        show(f"Device {device['index']}: {device['name']}", _indented(_device_table(device)), "")
+        show(f"Device {device['index']}: {device['name']}", *_device_lines(device), "")
     show(f"Thresholds, from the profile {findings['profile']}")
-    show(_indented(_thresholds_table(findings["thresholds"])))
+    show(Padding.indent(_thresholds_table(findings["thresholds"]), 2))
     if findings["advice"]:
         show("", textwrap.fill(findings["advice"], width=79, break_on_hyphens=False))
 
@@ -74,7 +62,7 @@ def _probe_device(device: hetmm.Device, options: dict[str, Any]) -> Record:
     choice = {name: options[name] for name in ("precision", "tensor_cores") if name in options}
     with hetmm.Scheduler(devices=[device.index], use_cpu=False, **choice) as scheduler:
         kernels = {dtype: scheduler._kernel_in_use(device.index, dtype) for dtype in dtypes}
-    return {name: getattr(device, name) for name in _FACTS} | {
+    return asdict(device) | {
         "capacity": {dtype: device.capacity(dtype) for dtype in dtypes},
         "kernel": kernels,
         "usable": any(kernels.values()),
@@ -83,10 +71,8 @@ def _probe_device(device: hetmm.Device, options: dict[str, Any]) -> Record:
 
 def _advice(devices: list[Record]) -> str | None:
     """Why no device is used by default, and what to do about it."""
-    from hetmm.engines.opencl.discovery import why_no_devices
-
     if not devices:
-        return f"BLAS will do all the work. {why_no_devices()}"
+        return f"BLAS will do all the work. {hardware.why_no_devices()}"
     usable = [device for device in devices if device["usable"]]
     if not usable:
         return (
@@ -103,14 +89,14 @@ def _advice(devices: list[Record]) -> str | None:
     return None
 
 
-def _device_table(device: Record) -> Table:
+def _device_lines(device: Record) -> list[str]:
     def by_dtype(values: Record) -> str:
         return ", ".join(f"{value or 'none works'} ({dtype})" for dtype, value in values.items())
 
     def yes_or_no(name: str) -> str:
         return "yes" if device[name] else "no"
 
-    flushing = "flushed to zero, so blocks that hold them go to another engine"
+    flushing = "flushed to zero; blocks that hold any run elsewhere"
     rows = {
         "kind": device["kind"] + (", simulated" if device["simulated"] else ""),
         "platform": f"{device['platform']}, driver {device['driver']}",
@@ -122,11 +108,7 @@ def _device_table(device: Record) -> Table:
         "subnormals": flushing if device["flushes_subnormals"] else "kept",
         "kernel": by_dtype(device["kernel"]),
     }
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim", no_wrap=True)
-    for row in rows.items():
-        grid.add_row(*row)
-    return grid
+    return [f"  {label:<20}{value}" for label, value in rows.items()]
 
 
 def _thresholds_table(thresholds: Record) -> Table:
@@ -138,7 +120,3 @@ def _thresholds_table(thresholds: Record) -> Table:
     for name, label in _THRESHOLDS.items():
         result.add_row(label, *(cell(found, name) for found in thresholds.values()))
     return result
-
-
-def _indented(block: Table) -> Padding:
-    return Padding(block, (0, 0, 0, 2), expand=False)

@@ -1,0 +1,182 @@
+"""The scheduler flags, and the `probe`, `plan` and `bench` commands."""
+
+import argparse
+import inspect
+import json
+import math
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import hetmm_command
+
+import hetmm
+from hetmm import hardware
+from hetmm.cli.options import add_scheduler_flags, scheduler_options
+from hetmm.cli.problem import Problem, Shape
+
+EVERY_FLAG = (
+    "--devices 0,1 --no-cpu --memory-limit 2GiB --k0 0 --k1 900 --recursion-point 500 "
+    "--precision high --no-tensor-cores --deterministic --profile a8-3850 --trace t.json"
+)
+
+
+def options_from(flags):
+    parser = argparse.ArgumentParser()
+    add_scheduler_flags(parser)
+    return scheduler_options(parser.parse_args(flags.split()))
+
+
+def in_a_new_process(line, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "hetmm", *line.split()],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+def unfolded(text):
+    return " ".join(text.split())
+
+
+def test_flags_become_the_options_of_the_same_name():
+    assert options_from("") == {}
+    assert options_from(EVERY_FLAG) == {
+        "devices": [0, 1],
+        "use_cpu": False,
+        "memory_limit": 2 * 2**30,
+        "k0": 0,
+        "k1": 900,
+        "recursion_point": 500,
+        "precision": "high",
+        "tensor_cores": False,
+        "deterministic": True,
+        "profile": "a8-3850",
+        "trace": "t.json",
+    }
+
+
+def test_every_scheduler_option_has_a_flag():
+    options = set(inspect.signature(hetmm.Scheduler).parameters)
+    assert options - {"progress"} == set(options_from(EVERY_FLAG))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("4096", 4096),
+        ("500MB", 500 * 10**6),
+        ("1.5gib", 3 * 2**29),
+        ("0=1KiB,2=3k", {0: 1024, 2: 3000}),
+    ],
+)
+def test_memory_limit_units(text, limit):
+    assert options_from(f"--memory-limit {text}") == {"memory_limit": limit}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "COMMAND"),
+        ("divide", "divide"),
+        ("plan 1 2", "K"),
+        ("plan 1 2 -3", "-3"),
+        ("plan 1 2 3 --dtype float33", "float33"),
+        ("plan 1 2 3 --memory-limit lots", "2GiB"),
+        ("plan 1 2 3 --devices gpu", "gpu"),
+        ("plan 1 2 3 --devices 99", "99"),
+        ("plan 1 2 3 --profile absent", "absent"),
+        ("bench 4x5", "MxNxK"),
+        ("bench 0", "at least 1"),
+    ],
+)
+def test_bad_arguments_get_one_line(line, cause):
+    hetmm_command(line).assert_refused(cause)
+
+
+def test_probe_reports_each_device_and_its_kernel(device):
+    findings = json.loads(hetmm_command("probe --json").out)
+    assert [found["name"] for found in findings["devices"]] == [d.name for d in hetmm.devices()]
+    found, actual = findings["devices"][device], hetmm.devices()[device]
+    assert found["usable"]
+    assert found["kernel"]["float32"] in actual.kernels["float32"]
+    assert found["capacity"]["float32"] == actual.capacity("float32")
+    assert found["max_buffer_bytes"] == actual.max_buffer_bytes
+
+
+def test_probe_shows_pinned_thresholds_and_flushed_subnormals(device, monkeypatch):
+    flushing = replace(hetmm.devices()[device], flushes_subnormals=True)
+    monkeypatch.setattr(hetmm, "devices", lambda: [flushing])
+    text = unfolded(hetmm_command(f"probe --devices {device} --no-cpu --k1 777").out)
+    assert f"Device {device}: {unfolded(flushing.name)}" in text
+    assert "subnormals flushed" in text
+    assert "K1 777 (pinned)" in text
+
+
+def test_probe_explains_having_no_device(monkeypatch):
+    monkeypatch.setattr(hetmm, "devices", list)
+    monkeypatch.setattr(hardware, "why_no_devices", lambda: "No driver was found; install one.")
+    outcome = hetmm_command("probe")
+    assert outcome.status == 0
+    assert "No driver was found; install one." in unfolded(outcome.out)
+
+
+def test_probe_explains_devices_that_cannot_compile():
+    done = in_a_new_process("probe", PYOPENCL_BUILD_OPTIONS="-no-such-flag")
+    assert done.returncode == 0
+    assert "hetmm: warning:" in done.stderr
+    assert "pocl-opencl-icd" in done.stdout
+
+
+def test_plan_prints_the_librarys_plan(device):
+    outcome = hetmm_command(
+        f"plan 900 700 500 --dtype float64 --devices {device} --no-cpu --recursion-point 256"
+    )
+    with hetmm.Scheduler(devices=[device], use_cpu=False, recursion_point=256) as scheduler:
+        assert outcome.out.strip() == str(scheduler.plan(900, 700, 500, "float64")).strip()
+
+
+def test_bench_names_the_engine(device):
+    outcome = hetmm_command(f"bench 65 130x7x257 --devices {device} --no-cpu")
+    assert outcome.status == 0
+    rows = [line for line in outcome.out.splitlines() if hetmm.devices()[device].name in line]
+    assert [row.split()[0] for row in rows] == ["65×65×65", "130×7×257"]
+
+
+def test_bench_fails_on_a_wrong_answer(monkeypatch):
+    matmul = hetmm.Scheduler.matmul
+    monkeypatch.setattr(
+        hetmm.Scheduler, "matmul", lambda self, a, b, out: matmul(self, a * 1.001, b, out)
+    )
+    hetmm_command("bench 64 --devices none").assert_refused("wrong answer")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(1, 1, 1), Shape(300, 200, 100), Shape(50, 50, 60000, "float64", gram=True)],
+    ids=str,
+)
+def test_check_passes_a_right_answer(shape):
+    problem = Problem.gaussian(shape)
+    _, error = problem.attempt(lambda: np.matmul(problem.a, problem.b, out=problem.out))
+    assert error < shape.tolerance
+
+
+def test_check_finds_one_unwritten_entry_outside_its_sample():
+    problem = Problem.gaussian(Shape(300, 200, 100))
+    written = np.ones(problem.out.shape, bool)
+    row = np.setdiff1d(range(300), problem.rows)[0]
+    column = np.setdiff1d(range(200), problem.columns)[0]
+    written[row, column] = False
+
+    def all_but_one():
+        np.copyto(problem.out, problem.a @ problem.b, where=written)
+        return problem.out
+
+    assert problem.attempt(all_but_one)[1] == math.inf
