@@ -1,8 +1,8 @@
 // tile (+)= left · rightᵀ in plain OpenCL C 1.2, for float32 and float64 on any device.
 //
-// Panels are strips (strips.cl). A work-group of GROUP_ROWS × GROUP_COLUMNS items computes one patch
-// of the tile. An item keeps ITEM_ROWS × ITEM_COLUMNS sums in registers, in vectors of WIDTH that
-// interleave with those of its neighbours:
+// Panels are strips (strips.cl). A work-group of GROUP_ROWS × GROUP_COLUMNS items computes one
+// patch of the tile. An item keeps ITEM_ROWS × ITEM_COLUMNS sums in registers, in vectors of WIDTH
+// that interleave with those of its neighbours:
 //
 //              ◄───────── PATCH_COLUMNS ─────────►
 //              ┌───┬───┬───┬───┬───┬───┬───┬───┐
@@ -20,9 +20,7 @@
 
 // Rounding error grows with the length of a running sum, so after this many terms the sums are
 // added to the tile and start again from zero.
-#ifndef RUN_DEPTH
 #define RUN_DEPTH 256
-#endif
 
 #define ITEM_VECTORS (ITEM_COLUMNS / WIDTH)
 #define ROW_RUN (LOCAL_MEMORY ? WIDTH : ITEM_ROWS)
@@ -57,9 +55,10 @@ INLINE void fetch(Share *share, __global const real *left, __global const real *
 }
 
 INLINE void publish(const Share *share, __local Step *step, uint item) {
-    UNROLL for (uint s = 0; s < LEFT_SHARE; s++) step->left[s * GROUP_SIZE + item] = share->left[s];
-    UNROLL for (uint s = 0; s < RIGHT_SHARE; s++) step->right[s * GROUP_SIZE + item] = share->right[s];
-    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (uint s = 0; s < LEFT_SHARE; s++)
+        step->left[s * GROUP_SIZE + item] = share->left[s];
+    UNROLL for (uint s = 0; s < RIGHT_SHARE; s++)
+        step->right[s * GROUP_SIZE + item] = share->right[s];
 }
 
 INLINE void multiply_step(vector sums[ITEM_ROWS][ITEM_VECTORS], __local const Step *step, uint y,
@@ -83,24 +82,31 @@ void multiply(__global const real *restrict left, __global const real *restrict 
     if (upper && below_diagonal(patch)) return;
 
     uint item = get_local_id(0), y = item / GROUP_COLUMNS, x = item % GROUP_COLUMNS;
-    __global const real *a = item / LEFT_LINE * STRIP +
-        find_row(left, patch.left_block, rows, depth, patch.row + item % LEFT_LINE * WIDTH);
-    __global const real *b = item / RIGHT_LINE * STRIP +
-        find_row(right, patch.right_block, columns, depth, patch.column + item % RIGHT_LINE * WIDTH);
+    uint left_row = patch.row + item % LEFT_LINE * WIDTH;
+    uint right_row = patch.column + item % RIGHT_LINE * WIDTH;
+    __global const real *a =
+        find_row(left, patch.left_block, rows, depth, left_row) + item / LEFT_LINE * STRIP;
+    __global const real *b =
+        find_row(right, patch.right_block, columns, depth, right_row) + item / RIGHT_LINE * STRIP;
 
+    // Each fetch stands before a barrier, which keeps the compiler from delaying it until it is
+    // needed. Steps past the last fetch that again, to spare a branch.
+    uint last = padded_depth(depth) - DEPTH_STEP;
     Share share;
     fetch(&share, a, b, 0);
     publish(&share, steps, item);
+    fetch(&share, a, b, min((uint)DEPTH_STEP, last));
+    barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint start = 0; start < depth; start += RUN_DEPTH) {
         vector sums[ITEM_ROWS][ITEM_VECTORS];
         clear(sums);
         for (uint l = start; l < min(start + RUN_DEPTH, depth); l += DEPTH_STEP) {
-            // The last step has no successor, and fetches itself again to spare a branch.
             uint turn = l / DEPTH_STEP % 2;
-            fetch(&share, a, b, l + DEPTH_STEP < depth ? l + DEPTH_STEP : l);
             multiply_step(sums, steps + turn, y, x);
             publish(&share, steps + (1 - turn), item);
+            fetch(&share, a, b, min(l + 2 * DEPTH_STEP, last));
+            barrier(CLK_LOCAL_MEM_FENCE);
         }
         write_sums(sums, tile, rows, columns, patch.product, patch.row + y * ROW_RUN,
                    patch.column + x * WIDTH, accumulate || start > 0);

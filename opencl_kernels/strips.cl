@@ -10,7 +10,7 @@
 
 #include "upload.cl"
 
-#define PATCH_ITEMS (STRIP * STRIP / 4)
+#define SQUARE_ITEMS (STRIP * STRIP / 4)
 
 INLINE uint padded_depth(uint depth) { return ceil_div(depth, STRIP) * STRIP; }
 
@@ -22,17 +22,17 @@ INLINE __global const real *find_row(__global const real *panel, uint block, uin
     return panel + strip * padded_depth(depth) * STRIP + row % STRIP;
 }
 
-// A work-item writes four rows at one depth. Neighbours fill a square patch of a strip, and so read
+// A work-item writes four rows at one depth. Neighbours fill a square of a strip, and so read
 // whole cache lines whichever way the block lies.
 __kernel void prepare(UPLOAD_ARGUMENTS, __global PASTE(REAL, 4) *restrict panel) {
     size_t item = get_global_id(0);
-    uint patch = item / PATCH_ITEMS, within = item % PATCH_ITEMS;
-    uint strips = ceil_div(rows, STRIP), patches = ceil_div(depth, STRIP);
-    uint strip = patch / patches, block = strip / strips;
+    uint square = item / SQUARE_ITEMS, within = item % SQUARE_ITEMS;
+    uint strips = ceil_div(rows, STRIP), squares = ceil_div(depth, STRIP);
+    uint strip = square / squares, block = strip / strips;
     if (block >= count) return;
 
     uint row = strip % strips * STRIP + within * 4 % STRIP;
-    uint l = patch % patches * STRIP + within * 4 / STRIP;
+    uint l = square % squares * STRIP + within * 4 / STRIP;
     panel[item] = (PASTE(REAL, 4))(UPLOADED(block, row, l), UPLOADED(block, row + 1, l),
                                    UPLOADED(block, row + 2, l), UPLOADED(block, row + 3, l));
 }

@@ -1,17 +1,17 @@
-// Included by the multiply kernels: which part of the tile a work-group owns, and how sums get there.
+// Included by the multiply kernels: the patch that a work-group owns, and how its sums get there.
 //
 // The includer defines
 //     PATCH_ROWS × PATCH_COLUMNS    the patch of the tile that a work-group computes; both even
 //     ITEM_ROWS × ITEM_VECTORS      the sums of one work-item, each a vector of WIDTH columns
 //     ROW_OFFSET(i), COLUMN_OFFSET(j)    where sums[i][j] lies, counted from sums[0][0]
 
-#define PRODUCT_ARGUMENTS                                                                    \
+#define PRODUCT_ARGUMENTS                                                                     \
     __global real *restrict tile, uint left_count, uint right_count, uint rows, uint columns, \
     uint depth, uint accumulate, uint upper
 
 // Work-groups go down a band of this many patches before they move right, so that those which run
 // together share their operands in the cache.
-#define BAND (2048 / PATCH_ROWS + (PATCH_ROWS > 2048))
+#define BAND ceil_div(2048, PATCH_ROWS)
 
 #if WIDTH == 1
 typedef real vector;
@@ -39,7 +39,7 @@ INLINE Patch find_patch(uint left_count, uint right_count, uint rows, uint colum
     uint down = ceil_div(rows, PATCH_ROWS), across = ceil_div(columns, PATCH_COLUMNS);
     uint group = get_group_id(0), index = group % (down * across);
     uint band_top = index / (BAND * across) * BAND, in_band = index % (BAND * across);
-    uint height = min((uint)BAND, down - band_top);
+    uint height = min(BAND, down - band_top);
 
     Patch patch;
     patch.product = group / (down * across);
@@ -73,6 +73,7 @@ INLINE void write_sums(vector sums[ITEM_ROWS][ITEM_VECTORS], __global real *tile
 #define INSIDE(i, j, e) (row + ROW_OFFSET(i) < rows && column + COLUMN_OFFSET(j) + (e) < columns)
     bool whole = INSIDE(ITEM_ROWS - 1, ITEM_VECTORS - 1, WIDTH - 1);
 
+    // A CPU's wide vectors may lie anywhere. A GPU moves a vector at once only if it is aligned.
     if (whole && WIDTH > 4) {
         if (add) EACH_SUM(i, j) sums[i][j] += load_unaligned(AT(i, j));
         EACH_SUM(i, j) store_unaligned(sums[i][j], AT(i, j));

@@ -4,8 +4,9 @@
 // columns. A complex block (parts = 2) reads as a real one of twice the rows, real parts in the
 // even rows. `rows` counts real rows.
 
-#define UPLOAD_ARGUMENTS \
-    __global const real *restrict upload, uint count, uint rows, uint depth, uint rows_first, uint parts
+#define UPLOAD_ARGUMENTS                                                                      \
+    __global const real *restrict upload, uint count, uint rows, uint depth, uint rows_first, \
+    uint parts
 
 // The entry at (row, l) of one block, or zero outside it: that is how panels get their padding.
 #define UPLOADED(block, row, l) uploaded(upload, rows, depth, rows_first, parts, block, row, l)

@@ -35,6 +35,11 @@ class Patch:
             "GROUP_SIZE": self.group_size,
         }
 
+    def groups(self, left: Panel, right: Panel) -> int:
+        """The work-groups that the product of two panels takes."""
+        down, across = -(-left.real_rows // self.rows), -(-right.real_rows // self.columns)
+        return max(left.layout.count, right.layout.count) * down * across
+
 
 class PatchKernel:
     """A kernel whose ``multiply`` gives each patch of the tile to one work-group."""
@@ -49,7 +54,7 @@ class PatchKernel:
     ) -> None:
         self.name = name
         self._real_bytes = real_bytes
-        self._patch = patch
+        self.patch = patch
         types = (*MULTIPLY_TYPES, *extra_types)
         self._multiply = EntryPoint(program, "multiply", types, patch.group_size)
 
@@ -68,12 +73,11 @@ class PatchKernel:
         accumulate: bool,
         upper: bool,
     ) -> cl.Event:
-        patch, rows, columns = self._patch, left.real_rows, right.real_rows
         counts = left.layout.count, right.layout.count
-        groups = max(counts) * -(-rows // patch.rows) * -(-columns // patch.columns)
-        product = (tile, *counts, rows, columns, left.layout.depth, accumulate, upper)
-        arguments = (left.buffer, right.buffer, *product, *self._extra_arguments(left, right))
-        return self._multiply(queue, groups * patch.group_size, after, *arguments)
+        shape = left.real_rows, right.real_rows, left.layout.depth
+        arguments = left.buffer, right.buffer, tile, *counts, *shape, accumulate, upper
+        items = self.patch.groups(left, right) * self.patch.group_size
+        return self._multiply(queue, items, after, *arguments, *self._extra_arguments(left, right))
 
     def _extra_arguments(self, left: Panel, right: Panel) -> tuple[float, ...]:
         """Values for the `extra_types`."""

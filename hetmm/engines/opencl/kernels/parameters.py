@@ -108,17 +108,18 @@ def _promising(device: cl.Device, dtype: np.dtype) -> list[Parameters]:
 def _gpu_shapes(dtype: np.dtype) -> Iterator[Parameters]:
     """Vectors of 16 bytes. Later shapes ask less, so that a small device finds its default."""
     width = 16 // dtype.itemsize
+    fastest = ((16, 8), (8, 8), 16) if dtype.itemsize == 4 else ((16, 16), (8, 8), 8)  # on Hopper
     for group, item, depth_step in [
+        fastest,
+        ((16, 8), (8, 8), 8),
         ((16, 16), (8, 8), 16),
         ((16, 16), (8, 8), 8),
         ((16, 8), (8, 16), 8),
-        ((16, 16), (8, 16), 8),
-        ((16, 8), (8, 8), 16),
-        ((16, 8), (8, 8), 8),
+        ((8, 8), (8, 8), 8),
         ((16, 16), (8, 4), 16),
         ((16, 16), (4, 4), 16),
-        ((8, 8), (8, 8), 8),
         ((16, 8), (4, 8), 8),
+        ((16, 8), (4, 4), 16),
         ((8, 8), (4, 4), 8),
     ]:
         if item[0] * item[1] * dtype.itemsize <= 512:

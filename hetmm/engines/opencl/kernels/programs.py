@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import pyopencl as cl
+from pyopencl._cl import _Program
 
 from hetmm import resources
 from hetmm.planning.formats import round_up
@@ -71,11 +72,24 @@ def _read(file: str) -> str:
 
 
 def _compile(context: cl.Context, source: str) -> cl.Program:
-    program = cl.Program(context, source).build(["-w"], cache_dir=False)
+    program = _built(_Program(context, source))
     if _SM_90A_ONLY not in source:
         return program
     # No build option selects sm_90a, but the driver's "binary" is PTX text, which can be edited.
     ptx = program.binaries[0].decode().replace(_SM_90A_ONLY, "")
     ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx)
     devices = context.devices
-    return cl.Program(context, devices, [ptx.encode()] * len(devices)).build(cache_dir=False)
+    return _built(_Program(context, devices, [ptx.encode()] * len(devices)))
+
+
+def _built(program: _Program) -> cl.Program:
+    """Builds beneath `cl.Program.build`, to do without its cache and its warnings.
+
+    The cache can raise after a good build. The warning is of any build log, and NVIDIA's driver
+    writes one even when all is well.
+    """
+    try:
+        program._build(options=b"-w", devices=None)
+    except cl.Error:
+        program.build(b"-w")  # fails again, with the log in its message
+    return cl.Program(program)

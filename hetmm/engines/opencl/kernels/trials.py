@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl.kernels.contract import Kernel, Layout, Panel
+from hetmm.engines.opencl.kernels.widths import variants
 from hetmm.errors import EngineFault
 from hetmm.host.extent import Extent
 
 # The first product spans several work-groups each way and goes round the deepest pipeline. The
 # second is a stack, and so shallow that a lost slice cannot hide among the roundings.
 _CHECKED_PRODUCTS = (
-    (Layout(1, 131, 163, rows_first=True), Layout(1, 260, 163, rows_first=False)),
+    (Layout(1, 131, 195, rows_first=True), Layout(1, 260, 195, rows_first=False)),
     (Layout(3, 21, 3, rows_first=False), Layout(3, 19, 3, rows_first=True)),
 )
 _TOLERANCE = 12
@@ -22,10 +25,10 @@ _TOLERANCE = 12
 def self_check(queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype) -> None:
     """Raise `EngineFault` unless the kernel gets a few small, awkward products right."""
     random = np.random.default_rng(0)
-    for layouts in _CHECKED_PRODUCTS:
+    for variant, layouts in product(variants(kernel), _CHECKED_PRODUCTS):
         a, b = (_random_blocks(random, layout, dtype) for layout in layouts)
         try:
-            doubled = _product_twice(queue, kernel, (a, b), layouts)
+            doubled = _product_twice(queue, variant, (a, b), layouts)
         except cl.Error as error:
             raise EngineFault(f"kernel {kernel.name} failed its self-check: {error}") from error
 
