@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -21,16 +22,16 @@ if TYPE_CHECKING:
     from hetmm.host.crew import Crew
 
 _FAULT_IN_BYTES = 256 << 20  # at a time, so that Ctrl-C is seen in between
+_CANCEL_SECONDS = 0.05
 
 _fleets: weakref.WeakSet[Fleet] = weakref.WeakSet()
-_orphans: list[object] = []
-"""What a forked child inherited. Releasing it would call a driver that is not there."""
 
 
 class Fleet:
     def __init__(self, inventory: Inventory) -> None:
         self.dismissed: set[str] = set()
         self._inventory = inventory
+        self._ending = False
         self._reset()
         _fleets.add(self)
 
@@ -63,6 +64,8 @@ class Fleet:
 
     def engine(self, name: str) -> Engine:
         if name not in self._stations:
+            if self._ending and threading.current_thread().daemon:
+                raise SystemExit  # the interpreter may not end while a thread is in a driver
             if self._crew is None:
                 from hetmm.host.crew import Crew
 
@@ -85,7 +88,8 @@ class Fleet:
         if self._crew and job.product.fresh is not None:
             memory = job.product.fresh.reshape(-1).view("u1")
             for start in range(0, len(memory), _FAULT_IN_BYTES):
-                self._crew.fault_in(memory[start : start + _FAULT_IN_BYTES])
+                if not job.cancelled:
+                    self._crew.fault_in(memory[start : start + _FAULT_IN_BYTES])
 
     def tidy(self) -> None:
         if not self.called_from_within:  # otherwise the job does it as it ends
@@ -95,14 +99,23 @@ class Fleet:
 
     def close(self, cancel: bool = False) -> None:
         """Let the devices go, after the running job ends or, with `cancel`, is cut short."""
-        if cancel and (job := self.running):
-            job.cancel()
+        self._ending |= cancel
+        if self.called_from_within:  # by a callback or a finalizer, which cannot await its own job
+            threading.Thread(target=self._close, args=(cancel,), daemon=False).start()
+        else:
+            self._close(cancel)
+
+    def _close(self, cancel: bool) -> None:
+        while cancel and self._turn.locked():
+            if job := self.running:
+                job.cancel()
+            time.sleep(_CANCEL_SECONDS)
         with self.turn():
             for name in list(self._stations):
                 self._stop(name)
-            if self._crew:
-                self._crew.close()
+            if crew := self._crew:
                 self._crew = None
+                crew.close()
 
     def _stop(self, name: str) -> None:
         if station := self._stations.pop(name, None):
@@ -112,7 +125,7 @@ class Fleet:
 
 def _after_fork() -> None:
     for fleet in _fleets:
-        _orphans.append(vars(fleet).copy())
+        hardware.abandon(vars(fleet).copy())
         fleet._reset()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -19,9 +20,16 @@ forked = False
 """This process was forked from one that may have used OpenCL, so its drivers would hang."""
 
 
+def abandon(inherited: object) -> None:
+    """Never free this, even at exit: in a forked child, that would call the parent's driver."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
 def _after_fork() -> None:
     global forked
     forked = forked or "pyopencl" in sys.modules
+    if discovery := sys.modules.get("hetmm.engines.opencl.discovery"):
+        abandon(vars(discovery).copy())
 
 
 if hasattr(os, "register_at_fork"):
@@ -38,6 +46,8 @@ def devices() -> list[Device]:
 
 
 def why_no_devices() -> str:
+    if forked:
+        return "OpenCL does not survive a fork. Start this process with the 'spawn' method."
     from hetmm.engines.opencl import discovery
 
     return discovery.why_no_devices()

@@ -6,6 +6,7 @@ before a scheduler could stop them, so these are daemons that their owner closes
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ class Team:
                 thread.start()
                 self._threads.append(thread)
         future: Future[Any] = Future()
-        self._calls.put((future, function, arguments))
+        self._calls.put((future, functools.partial(function, *arguments)))
         return future
 
     def each(self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> None:
@@ -46,23 +47,25 @@ class Team:
         with self._hiring:
             threads, self._threads = self._threads, []
         for _ in threads:
-            self._calls.put(None)
+            self._calls.put((None, None))
         for thread in threads:
-            if thread is not threading.current_thread():  # a finalizer may run on any thread
-                thread.join()
+            thread.join()
 
     def _serve(self) -> None:
         while self._serve_one():
             pass
 
     def _serve_one(self) -> bool:
-        """Run one call, holding nothing of it afterwards: its arguments may be huge arrays."""
-        call = self._calls.get()
+        """Run one call. Its arguments may be huge arrays, so they go before the caller wakes."""
+        future, call = self._calls.get()
         if call is None:
             return False
-        future, function, arguments = call
         try:
-            future.set_result(function(*arguments))
+            result = call()
         except BaseException as error:
             future.set_exception(error)
+        else:
+            del call
+            future.set_result(result)
+        del future  # an error's traceback holds this frame, and would otherwise form a cycle
         return True

@@ -24,8 +24,9 @@ class Attempt:
     def __init__(self, job: Job, lanes: Sequence[Lane], adaptive: bool) -> None:
         self.job, self.lanes = job, lanes
         self.balancer = Balancer(lanes, job.product.problem.symmetric, adaptive)
-        self.changed = threading.Condition()
-        """Guards the balancer and the feeds' ledgers."""
+        self.lock = threading.RLock()
+        """Guards the balancer and the ledgers. Ctrl-C could leave a `with Condition` holding it."""
+        self.changed = threading.Condition(self.lock)
         self.feeds: list[LaneFeed] = []
 
     def feed(self, lane: Lane, engine: Engine) -> LaneFeed:
@@ -46,13 +47,13 @@ class LaneFeed:
         self.meter = attempt.job.meter(engine)
         self.declined: list[Tile] = []
         self._job, self._lanes, self._lane = attempt.job, attempt.lanes, lane
-        self._balancer, self._changed = attempt.balancer, attempt.changed
+        self._balancer, self._lock, self._changed = attempt.balancer, attempt.lock, attempt.changed
         self._halted = False
         self._open: dict[Tile, tuple[Task, int]] = {}
         """Each tile in hand, with its task and the number of its lines that are committed."""
 
     def take(self) -> Task | None:
-        with self._changed:
+        with self._lock:
             while True:
                 self.check()
                 if task := self._balancer.claim(self._lane.engine, time.perf_counter()):
@@ -89,7 +90,7 @@ class LaneFeed:
         self._committed(tile, tile.lines)
 
     def decline(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             for tile in task.tiles:
                 del self._open[tile]
             self.declined += task.tiles
@@ -100,7 +101,7 @@ class LaneFeed:
             raise Stopped
 
     def halt(self) -> None:
-        with self._changed:
+        with self._lock:
             self._halted = True
             self._balancer.retire(self._lane.engine)
             self._changed.notify_all()
@@ -113,7 +114,7 @@ class LaneFeed:
         return [*self.declined, *rests]
 
     def _committed(self, tile: Tile, lines: int) -> None:
-        with self._changed:
+        with self._lock:
             task, _ = self._open.pop(tile)
             if lines < tile.lines:
                 self._open[tile] = task, lines

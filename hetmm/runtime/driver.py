@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -12,17 +13,21 @@ from typing import Any, Protocol
 from hetmm.engines.blas import BlasEngine
 from hetmm.engines.protocol import Engine
 from hetmm.errors import DeviceError, EngineFault, OutOfMemory
-from hetmm.host.processor import blas_threads
 from hetmm.planning import lowering, planner
+from hetmm.planning.blocking import footprint
 from hetmm.planning.blueprint import Blueprint
 from hetmm.planning.lowering import Lane
 from hetmm.planning.machine import BLAS, SMALLEST_MEMORY_BYTES, Machine
-from hetmm.planning.tiling import BLAS_SHARE_OF_CORES
+from hetmm.planning.shapes import Tile
+from hetmm.runtime import cores
 from hetmm.runtime.attempt import Attempt, LaneFeed
 from hetmm.runtime.job import Job, Stopped
 
 _OUT_OF_MEMORY_RETRIES = 4
 _SIGNAL_SECONDS = 0.1  # Windows delivers Ctrl-C only when a wait ends
+_WIND_DOWN_SECONDS = 0.3  # for engines to let go of the operands; one that is compiling cannot
+
+_BLAS = BlasEngine()
 
 
 class Devices(Protocol):
@@ -43,8 +48,10 @@ class Driver:
     def __init__(self, job: Job, blueprint: Blueprint, devices: Devices, adaptive: bool) -> None:
         self._job, self._blueprint, self._devices = job, blueprint, devices
         self._adaptive = adaptive
-        self._retries: dict[str, int] = {}
+        self._runs: dict[LaneFeed, Future[EngineFault | None]] = {}
+        self._retries: Counter[str] = Counter()
         self._faults: list[str] = []
+        self._declined = False
 
     def run(self) -> None:
         try:
@@ -54,64 +61,66 @@ class Driver:
             self._job.finish()
         except BaseException:
             self._job.cancel()
+            futures.wait(self._runs.values(), _WIND_DOWN_SECONDS)
+            self._runs = {}  # the error's traceback holds this driver, and a run may hold the error
             raise
 
     def _attempt(self, lanes: Sequence[Lane]) -> Sequence[Lane]:
         """Run the lanes, and return new ones for what they did not finish."""
         lanes = [lane for lane in lanes if lane.tasks]
-        attempt = Attempt(self._job, lanes, self._adaptive)
-        runs, own_feed = {}, None
+        attempt, machine = Attempt(self._job, lanes, self._adaptive), self._blueprint.machine
+        self._runs, own_feed = {}, None
         for lane in lanes:
             if lane.engine == BLAS:
-                own_feed = attempt.feed(lane, BlasEngine())
+                own_feed = attempt.feed(lane, _BLAS)
             else:
                 engine = self._devices.engine(lane.engine)
                 feed = attempt.feed(lane, engine)
-                runs[feed] = self._devices.submit(lane.engine, _run, engine, feed, self._job)
-        if own_feed:
-            with _leaving_cores(self._blueprint.machine) if runs else contextlib.nullcontext():
-                _run(BlasEngine(), own_feed, self._job)
-        else:
+                self._runs[feed] = self._devices.submit(lane.engine, _run, engine, feed, self._job)
+        if own_feed is None:
             self._devices.fault_in(self._job)
+        else:
+            with cores.leaving_some(machine.host.cores) if self._runs else contextlib.nullcontext():
+                _run(_BLAS, own_feed, self._job)
 
-        faults = {feed: _outcome(run) for feed, run in runs.items()}
+        for feed in self._runs:
+            machine = self._after(machine, feed, self._outcome(feed))
         if self._job.cancelled:
-            raise DeviceError("the product was cancelled because the interpreter is exiting")
-        machine = self._blueprint.machine
-        for feed, fault in faults.items():
-            machine = self._after(machine, feed, fault)
-        if not (leftovers := attempt.leftovers()):
-            return ()
-        if not (machine.use_cpu or machine.accelerators):
-            raise DeviceError(f"no device is left, and use_cpu is False: {'; '.join(self._faults)}")
-        self._blueprint = planner.plan(machine, self._job.product.problem)
-        return lowering.lower_regions(self._blueprint, leftovers)
+            raise SystemExit  # the interpreter is exiting, so this daemon thread ends quietly
+        leftovers = attempt.leftovers()
+        return self._replan(machine, leftovers) if leftovers else ()
+
+    def _outcome(self, feed: LaneFeed) -> EngineFault | None:
+        while not self._runs[feed].done():
+            with contextlib.suppress(futures.TimeoutError):
+                self._runs[feed].exception(_SIGNAL_SECONDS)
+        return self._runs[feed].result()
 
     def _after(self, machine: Machine, feed: LaneFeed, fault: EngineFault | None) -> Machine:
         """The machine to plan for, given how one of its engines fared."""
+        if fault is None and not feed.declined:
+            return machine
         name = feed.meter.name
-        others = tuple(device for device in machine.accelerators if device.name != name)
+        device = next(each for each in machine.accelerators if each.name == name)
+        others = tuple(each for each in machine.accelerators if each is not device)
         if fault is None:
-            if not feed.declined:
-                return machine
-            able = any(device.kernels(self._job.product.problem) for device in others)
-            return replace(machine, accelerators=others, use_cpu=machine.use_cpu or not able)
-
-        self._retries[name] = self._retries.get(name, 0) + 1
-        # The peak may be tiny, if the first allocation failed; then the limit says more.
-        memory = min(feed.blocking.memory_bytes, max(feed.meter.peak_bytes, 1 << 20)) // 2
-        if isinstance(fault, OutOfMemory) and self._retries[name] <= _OUT_OF_MEMORY_RETRIES:
-            smaller = (
-                replace(device, memory_bytes=max(memory, SMALLEST_MEMORY_BYTES))
-                if device.name == name
-                else device
-                for device in machine.accelerators
-            )
-            return replace(machine, accelerators=tuple(smaller))
-        self._faults.append(f"{name}: {fault}")
-        self._job.warnings.append(f"{name} failed, so its work moves to other engines: {fault}")
-        self._devices.dismiss(name)
+            self._declined = True
+        elif isinstance(fault, OutOfMemory) and self._retries[name] < _OUT_OF_MEMORY_RETRIES:
+            self._retries[name] += 1
+            smaller = replace(device, memory_bytes=_memory_to_retry_with(feed))
+            return replace(machine, accelerators=(*others, smaller))
+        else:
+            self._faults.append(f"{name}: {fault}")
+            self._job.warnings.append(f"{name} failed, so its work moves to other engines: {fault}")
+            self._devices.dismiss(name)
         return replace(machine, accelerators=others)
+
+    def _replan(self, machine: Machine, leftovers: Sequence[Tile]) -> Sequence[Lane]:
+        """Even under `use_cpu=False`, BLAS takes blocks that a sound device cannot compute."""
+        if not (machine.use_cpu or machine.accelerators or self._declined):
+            raise DeviceError(f"no device is left, and use_cpu is False: {'; '.join(self._faults)}")
+        self._blueprint = planner.plan(machine, self._job.product.problem)
+        return lowering.lower_regions(self._blueprint, leftovers)
 
 
 def _run(engine: Engine, feed: LaneFeed, job: Job) -> EngineFault | None:
@@ -121,7 +130,7 @@ def _run(engine: Engine, feed: LaneFeed, job: Job) -> EngineFault | None:
     except Stopped:
         pass
     except EngineFault as fault:
-        return fault.with_traceback(None)
+        return type(fault)(*fault.args)  # with no traceback, which would keep its memory alive
     except BaseException:
         job.cancel()
         raise
@@ -130,16 +139,9 @@ def _run(engine: Engine, feed: LaneFeed, job: Job) -> EngineFault | None:
     return None
 
 
-def _outcome(run: Future[EngineFault | None]) -> EngineFault | None:
-    while not run.done():
-        with contextlib.suppress(futures.TimeoutError):
-            run.exception(_SIGNAL_SECONDS)
-    return run.result()
-
-
-def _leaving_cores(machine: Machine) -> contextlib.AbstractContextManager[Any]:
-    """Hold BLAS to its share of the cores."""
-    import threadpoolctl
-
-    threads = min(blas_threads(), max(1, int(machine.host.cores * BLAS_SHARE_OF_CORES)))
-    return threadpoolctl.threadpool_limits(threads, "blas")
+def _memory_to_retry_with(feed: LaneFeed) -> int:
+    """Half of what it held, or of what one tile needs if it failed before it held that much."""
+    blocking = feed.blocking
+    sizes = footprint(feed.product.problem, blocking.kernel, blocking.shape, blocking.depth)
+    wanted = min(blocking.memory_bytes, max(feed.meter.peak_bytes, sizes.total(1, 1, 1)))
+    return max(wanted // 2, SMALLEST_MEMORY_BYTES)

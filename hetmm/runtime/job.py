@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,8 +15,7 @@ from hetmm.operands.destination import Destination
 from hetmm.operands.product import Product
 from hetmm.operands.stacks import ArrayStack
 from hetmm.planning.shapes import Tile
-
-Progress = Callable[[int, int], object]
+from hetmm.runtime.progress import Progress, Tally
 
 
 class Stopped(Exception):
@@ -31,9 +30,10 @@ class Job:
         self.meters: dict[str, Meter] = {}
         self.warnings: list[str] = []
         self.cancelled = False
-        self._tracing, self._progress, self._flops_done = tracing, progress, 0
-        self._reporting = threading.Lock()
-        self._gate = threading.Condition()
+        self._tracing = tracing
+        self._tally = Tally(progress, product.problem.flops) if progress else None
+        self._gate = threading.RLock()
+        self._writer_left = threading.Condition(self._gate)
         self._writers: set[int] = set()
 
         # When k is split, each part goes to a sum of its own. `finish` adds them in a fixed order.
@@ -45,7 +45,7 @@ class Job:
 
     def meter(self, engine: Engine) -> Meter:
         if engine.name not in self.meters:
-            on_flops = self._advance if self._progress else None
+            on_flops = self._tally.advance if self._tally else None
             intervals: list | None = [] if self._tracing else None
             self.meters[engine.name] = Meter(engine.name, engine.kind, on_flops, intervals)
         return self.meters[engine.name]
@@ -66,13 +66,17 @@ class Job:
             with self._gate:
                 self._writers.discard(threading.get_ident())
                 if self.cancelled:
-                    self._gate.notify_all()
+                    self._writer_left.notify_all()
 
     def cancel(self) -> None:
         """Stop the engines. They may take a while, but once this returns, none writes to C."""
+        if self._tally:
+            self._tally.silenced = True
         with self._gate:
             self.cancelled = True
-            self._gate.wait_for(lambda: self._writers <= {threading.get_ident()})
+            self._writers.discard(threading.get_ident())  # Ctrl-C may have left it there
+            self._writer_left.notify_all()
+            self._writer_left.wait_for(lambda: not self._writers)
 
     def finish(self) -> None:
         product = self.product
@@ -80,13 +84,5 @@ class Job:
             with np.errstate(all="ignore"):
                 total = ArrayStack(self._sums.sum(axis=0), ())
             product.destination.pour(product.problem.whole, total, Hands())
-        if self._progress:
-            self._progress(product.problem.flops, product.problem.flops)
-
-    def _advance(self, flops: int) -> None:
-        """Work that is done again counts again, so the total is held back for `finish`."""
-        total = self.product.problem.flops
-        with self._reporting:
-            self._flops_done += flops
-            if self._progress and self._flops_done < total and not self.cancelled:
-                self._progress(self._flops_done, total)
+        if self._tally:
+            self._tally.finish()

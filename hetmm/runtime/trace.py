@@ -14,57 +14,60 @@ from hetmm.engines.meter import ACTIVITIES, Meter
 
 _OPENING, _CLOSING = b'{"displayTimeUnit": "ms", "traceEvents": [\n', b"\n]}\n"
 
+_CALLS = "calls"
+_TRACKS_PER_ROLE = 1000
+
+Event = dict[str, Any]
+
 
 class Trace:
     """A file that gains each call of one scheduler, and is valid JSON between calls.
 
-    Each engine is a process in it, and each activity a thread. Process 0 shows the calls.
+    Each engine is a process in it, and each activity a thread. Process 0 shows the calls. One
+    thread's events may not overlap, so an activity has as many threads as it needs.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._origin = path, time.perf_counter()
+        self._path, self._origin, self._writer = path, time.perf_counter(), os.getpid()
         self._processes: dict[str, int] = {}
+        self._busy_until: dict[tuple[str, str], list[float]] = {}
         self._lock = threading.Lock()
 
     def add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
+        if os.getpid() != self._writer:  # a forked child would garble its parent's file
+            return
         with self._lock:
             begun = bool(self._processes) and self._path.exists()
             if not begun:
-                self._processes.clear()
-            events = [*self._introduce("calls"), self._event("calls", 0, label, start, stop)]
+                self._processes, self._busy_until = {}, {}
+            events = list(self._events(_CALLS, _CALLS, label, start, stop))
             for meter in meters:
-                events += self._introduce(meter.name)
-                events += self._engine_events(meter)
+                for activity, *times in sorted(meter.intervals or (), key=lambda x: x.start):
+                    events += self._events(meter.name, activity, activity, *times)
             text = ",\n".join(map(json.dumps, events)).encode()
             with self._path.open("r+b" if begun else "wb") as file:
                 if begun:
                     file.seek(-len(_CLOSING), os.SEEK_END)
                 file.write((b",\n" if begun else _OPENING) + text + _CLOSING)
 
-    def _engine_events(self, meter: Meter) -> Iterator[dict[str, Any]]:
-        """Launches overlap, which one thread's events may not, so an activity has two tracks."""
-        busy_until = dict.fromkeys(ACTIVITIES, -float("inf"))
-        for activity, start, stop in sorted(meter.intervals or (), key=lambda each: each.start):
-            second = start < busy_until[activity]
-            if not second:
-                busy_until[activity] = stop
-            track = 2 * ACTIVITIES.index(activity) + second
-            yield self._event(meter.name, track, activity, start, stop)
+    def _events(
+        self, process: str, role: str, label: str, start: float, stop: float
+    ) -> Iterator[Event]:
+        """One interval, after the names of its process and its thread if they are new."""
+        if process not in self._processes:
+            self._processes[process] = len(self._processes)
+            yield _naming("process_name", process, self._processes[process], 0)
+        start, stop = (round((each - self._origin) * 1e6, 1) for each in (start, stop))
+        tracks = self._busy_until.setdefault((process, role), [])
+        track = next((i for i, until in enumerate(tracks) if until <= start), len(tracks))
+        pid = self._processes[process]
+        tid = (_CALLS, *ACTIVITIES).index(role) * _TRACKS_PER_ROLE + track
+        if track == len(tracks):
+            yield _naming("thread_name", role, pid, tid)
+        tracks[track : track + 1] = [stop]
+        times = {"ts": start, "dur": round(stop - start, 1)}
+        yield {"ph": "X", "name": label, "pid": pid, "tid": tid, **times}
 
-    def _introduce(self, name: str) -> Iterator[dict[str, Any]]:
-        if name in self._processes:
-            return
-        self._processes[name] = pid = len(self._processes)
-        yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}
-        for track in range(2 * len(ACTIVITIES) if pid else 0):
-            label = {"name": ACTIVITIES[track // 2]}
-            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": track, "args": label}
 
-    def _event(
-        self, process: str, track: int, name: str, start: float, stop: float
-    ) -> dict[str, Any]:
-        times = {
-            "ts": round((start - self._origin) * 1e6, 1),
-            "dur": round((stop - start) * 1e6, 1),
-        }
-        return {"ph": "X", "name": name, "pid": self._processes[process], "tid": track, **times}
+def _naming(kind: str, name: str, pid: int, tid: int) -> Event:
+    return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}

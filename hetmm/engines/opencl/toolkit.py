@@ -14,7 +14,7 @@ from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.planning.formats import PORTABLE
 from hetmm.planning.profiles import DeviceProfile
 
-_TRIAL_SIZE = 1024
+_TRIAL_SIZE = 2048  # enough work-groups to fill a large GPU
 _WORTHWHILE = 0.9  # of the portable kernel's time: near a tie, the choice should not flip
 
 
@@ -52,13 +52,22 @@ class Toolkit:
     ) -> Kernel:
         try:
             rival = self._checked(name, real)
-        except OutOfMemory:
-            raise
+            return rival if self._outruns(rival, portable, real) else portable
         except EngineFault as fault:
             warn(f"{self._profile.name} uses the portable kernel in place of {name}: {fault}")
             return portable
-        seconds = [kernels.measure(self._queue, x, real, _TRIAL_SIZE) for x in (rival, portable)]
-        return rival if seconds[0] < _WORTHWHILE * seconds[1] else portable
+
+    def _outruns(self, rival: Kernel, portable: Kernel, real: np.dtype) -> bool:
+        """With no memory to spare for a trial, the planner's choice stands."""
+        try:
+            with events.faults():
+                ours, theirs = (
+                    kernels.measure(self._queue, kernel, real, _TRIAL_SIZE)
+                    for kernel in (portable, rival)
+                )
+        except OutOfMemory:
+            return True
+        return theirs < _WORTHWHILE * ours
 
     def _checked(self, name: str, real: np.dtype) -> Kernel:
         tuned = (x for x in self._profile.kernels if (x.name, x.dtype) == (name, real.name))
@@ -68,5 +77,7 @@ class Toolkit:
                 kernel = kernels.build(self._queue.context, name, real, parameters or None)
             except ValueError as error:
                 raise EngineFault(f"its profile does not suit it: {error}") from error
+            except cl.CompilerWarning as error:  # raised only where warnings are errors
+                raise EngineFault(f"kernel {name} drew a warning: {error}") from error
             kernels.self_check(self._queue, kernel, real)
         return kernel
