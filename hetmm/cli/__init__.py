@@ -7,6 +7,7 @@ its help. It reports a failure by raising; `main` turns that into one line and a
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -15,17 +16,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import hetmm
-from hetmm.cli import bench, multiply, plan, probe
+from hetmm.cli import bench, multiply, plan, probe, tune
 from hetmm.cli.options import add_scheduler_flags
 
 __all__ = ["main"]
 
-_COMMANDS = {"probe": probe, "plan": plan, "multiply": multiply, "bench": bench}
+_COMMANDS = {"probe": probe, "plan": plan, "multiply": multiply, "bench": bench, "tune": tune}
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand, and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has × and a plan's tree
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

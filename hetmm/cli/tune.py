@@ -1,0 +1,97 @@
+"""Measure this machine, in about a minute, and save its profile for later runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import hetmm
+from hetmm import units
+from hetmm.cli.options import positive_number, scheduler_options
+from hetmm.cli.output import format_bytes, show, table
+from hetmm.planning import profile_files
+from hetmm.planning.profiles import Profile
+
+_THRESHOLDS = {"k0": "K0", "k1": "K1", "recursion_point": "Recursion point"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where to save it (default: your own profile, which hetmm then uses unasked)",
+    )
+    parser.add_argument(
+        "--pin",
+        action="store_true",
+        help="store K0, K1 and the recursion point, so that they bind for every shape",
+    )
+    parser.add_argument(
+        "--seconds", type=positive_number, default=60, help="roughly how long to take (default: 60)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = scheduler_options(arguments)
+    path = arguments.output or profile_files.user_folder() / "default.json"
+    _check_writable(path)
+    devices = list(hetmm.Scheduler(**options)._inventory.devices.values())
+    profile = _measure(path.stem, devices, arguments.seconds)
+
+    options |= {"devices": [device.index for device in devices], "profile": profile}
+    thresholds = hetmm.Scheduler(**options)._thresholds("float32")
+    found = {name: getattr(thresholds, name) for name in _THRESHOLDS}
+    profile_files.save(replace(profile, **found) if arguments.pin else profile, path)
+
+    _show(profile)
+    for name, label in _THRESHOLDS.items():
+        show(f"{label:16}{'never reached' if found[name] is None else found[name]}")
+    state = "pinned" if arguments.pin else "not pinned, so the cost model decides for each shape"
+    show("", f"Those are for square float32 products, and are {state}.", f"Saved {path}")
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write a profile at {path}")
+
+
+def _measure(name: str, devices: list[hetmm.Device], seconds: int) -> Profile:
+    from rich.console import Console
+
+    from hetmm.tuning import tune
+
+    console, start = Console(stderr=True, markup=False, highlight=False), time.perf_counter()
+    with console.status("Measuring"):
+
+        def announce(step: str) -> None:
+            console.print(f"{time.perf_counter() - start:3.0f} s  {step}")
+
+        return tune(name, devices, seconds, announce)
+
+
+def _show(profile: Profile) -> None:
+    rates = table("Engine", "Kernel", "Type", "Rate", text=("Engine", "Kernel", "Type"))
+    notes = []
+    if host := profile.host:
+        for dtype, measured in (("float32", host.float32_blas), ("float64", host.float64_blas)):
+            rates.add_row("BLAS", "", dtype, f"{units.flops(measured[-1].flops_per_second)}/s")
+        notes.append(f"The host packs {format_bytes(host.packing_bytes_per_second)}/s.")
+    for device in profile.devices:
+        for kernel in device.kernels:
+            rate = f"{units.flops(kernel.rates[-1].flops_per_second)}/s"
+            rates.add_row(device.name, kernel.name, kernel.dtype, rate)
+        link = device.link
+        way = "shares the host's memory"
+        if not device.shares_host_memory:
+            way = f"uploads {format_bytes(link.upload_bytes_per_second)}/s"
+        notes.append(
+            f"{device.name} {way}, answers in {units.seconds(link.call_seconds)} "
+            f"and starts in {units.seconds(link.startup_seconds)}."
+        )
+    show("", rates, "", *notes, "")

@@ -1,0 +1,38 @@
+"""Measures the machine and makes its profile. Nothing here runs unless `hetmm tune` asks."""
+
+from __future__ import annotations
+
+import datetime
+import warnings
+from collections.abc import Callable, Sequence
+
+import hetmm
+from hetmm.device import Device
+from hetmm.errors import DeviceError, DeviceWarning, EngineFault
+from hetmm.planning.profiles import Profile
+from hetmm.tuning import device as device_tuning
+from hetmm.tuning import host as host_tuning
+from hetmm.tuning import pipeline
+
+_HOST_SHARE = 0.15
+_SEARCH_SHARE = 0.55
+
+
+def tune(
+    name: str, devices: Sequence[Device], seconds: float, announce: Callable[[str], None]
+) -> Profile:
+    """Measure for about `seconds`. A device that fails is left out, with a warning."""
+    announce("BLAS and the host's memory")
+    host = host_tuning.measure(seconds * _HOST_SHARE)
+    measured = []
+    distinct = list({device.name: device for device in reversed(devices)}.values())[::-1]
+    for device in distinct:
+        try:
+            search_seconds = seconds * _SEARCH_SHARE / len(distinct)
+            profile = device_tuning.measure(device, search_seconds, announce)
+            announce(f"{device.name}: fitting the cost model")
+            measured.append(pipeline.fit(host, device, profile))
+        except (EngineFault, DeviceError) as fault:
+            warnings.warn(f"{device.name} is left out: {fault}", DeviceWarning, stacklevel=2)
+    provenance = f"Measured by `hetmm tune` {hetmm.__version__} on {datetime.date.today()}."
+    return Profile(name, provenance, host, tuple(measured))

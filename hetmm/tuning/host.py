@@ -1,0 +1,53 @@
+"""Measures BLAS, and how fast the host packs blocks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hetmm.host import processor
+from hetmm.planning.profiles import HostProfile, Rate
+from hetmm.tuning import timing
+
+_SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_PACKED_BYTES = 512 << 20  # well past any cache
+_CHUNK_BYTES = 16 << 20
+
+
+def measure(seconds: float) -> HostProfile:
+    packing = _packing_bytes_per_second(seconds / 8)  # first, while BLAS's threads are asleep
+    # A profile holds the rates of all the cores, whatever limit is on BLAS's threads just now.
+    scale = processor.cores() / processor.blas_threads()
+    single, double = (
+        tuple(
+            Rate(rate.size, timing.rounded(rate.flops_per_second * scale))
+            for rate in _blas_rates(np.dtype(dtype), seconds / 8)
+        )
+        for dtype in (np.float32, np.float64)
+    )
+    return HostProfile(processor.name(), processor.cores(), packing, single, double)
+
+
+def _blas_rates(dtype: np.dtype, longest_seconds: float) -> tuple[Rate, ...]:
+    def seconds_at(n: int) -> float:
+        a, b = np.random.default_rng(0).random((2, n, n), dtype)
+        out = np.empty_like(a)
+        return timing.median_seconds(lambda: np.matmul(a, b, out), longest_seconds / 4)
+
+    return timing.rates(seconds_at, _SIZES, longest_seconds)
+
+
+def _packing_bytes_per_second(seconds: float) -> float:
+    from hetmm.host.crew import Crew
+
+    source = np.ones((_PACKED_BYTES // _CHUNK_BYTES, 1, _CHUNK_BYTES // 4 // 4096, 4096), "f")
+    ring = np.ones((4, *source.shape[1:]), "f")
+    crew = Crew(processor.cores())
+
+    def pack() -> None:
+        for index, chunk in enumerate(source):
+            crew.pack(ring[index % len(ring)], chunk)
+
+    try:
+        return timing.rounded(source.nbytes / timing.median_seconds(pack, seconds))
+    finally:
+        crew.close()
