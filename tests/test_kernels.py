@@ -24,7 +24,8 @@ from hetmm.planning import formats
 from hetmm.planning.formats import MMA_BF16X6, MMA_F64, PORTABLE, WGMMA_BF16X6, WGMMA_F16X3
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-DEVICES = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+# Of identical devices, one is enough.
+DEVICES = list({(p.name, d.name): d for p in cl.get_platforms() for d in p.get_devices()}.values())
 
 UNTOUCHED = 0xFF  # as a float, NaN
 
