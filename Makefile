@@ -11,6 +11,7 @@ device = $(BIN)/hetmm probe --json 2>/dev/null | $(BIN)/python -c 'import json, 
     assert all(d["usable"] for d in found); print(found[0]["index"])' $(1) 2>/dev/null
 
 .PHONY: demo test lint cpu-device
+.NOTPARALLEL:
 
 # Multiply beside NumPy on whatever is here. With no GPU, show the OpenCL path on the CPU too.
 demo: $(VENV)/extra-pocl
@@ -31,12 +32,14 @@ lint: $(VENV)/extra-dev
 	$(BIN)/mypy
 
 # Make sure of an OpenCL device on the CPU. Where the PoCL wheel cannot compile, it is removed from
-# the virtual environment, so that it does not stand before the system's PoCL.
+# the virtual environment, so that it does not stand before the system's PoCL. If that is no better,
+# the next run installs the wheel again.
 cpu-device: $(VENV)/extra-pocl
 	@$(call device,cpu) >/dev/null || { \
 	    $(BIN)/python -m pip uninstall --quiet --yes pocl-binary-distribution; \
 	    $(call device,cpu) >/dev/null; \
 	} || { \
+	    rm -f $(VENV)/extra-pocl; \
 	    echo "The PoCL wheel does not run on this machine. Install the system's PoCL and try again:"; \
 	    echo "    sudo apt-get install pocl-opencl-icd    (the package is 'pocl' on Fedora and Arch)"; \
 	    exit 1; \

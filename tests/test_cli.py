@@ -7,6 +7,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,18 +32,19 @@ def options_from(flags):
     return scheduler_options(parser.parse_args(flags.split()))
 
 
-def in_a_new_process(line, **variables):
-    return subprocess.run(
-        [sys.executable, "-m", "hetmm", *line.split()],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-
-
 def unfolded(text):
     return " ".join(text.split())
+
+
+def test_runs_as_a_module_on_a_terminal_without_unicode():
+    done = subprocess.run(
+        [sys.executable, "-m", "hetmm", "plan", "8", "8", "8", "--devices", "none"],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.stdout
 
 
 def test_flags_become_the_options_of_the_same_name():
@@ -127,11 +129,16 @@ def test_probe_explains_having_no_device(monkeypatch):
     assert "No driver was found; install one." in unfolded(outcome.out)
 
 
-def test_probe_explains_devices_that_cannot_compile():
-    done = in_a_new_process("probe", PYOPENCL_BUILD_OPTIONS="-no-such-flag")
-    assert done.returncode == 0
-    assert "hetmm: warning:" in done.stderr
-    assert "pocl-opencl-icd" in done.stdout
+@pytest.mark.filterwarnings("default::hetmm.DeviceWarning")
+def test_probe_explains_devices_that_cannot_compile(monkeypatch):
+    def no_kernel(self, index, dtype):
+        warnings.warn("the build failed:\nunknown CPU", hetmm.DeviceWarning, stacklevel=1)
+
+    monkeypatch.setattr(hetmm.Scheduler, "_kernel_in_use", no_kernel)
+    outcome = hetmm_command("probe")
+    assert outcome.status == 0
+    assert outcome.err == "hetmm: warning: the build failed: unknown CPU\n"
+    assert "pocl-opencl-icd" in outcome.out
 
 
 def test_plan_prints_the_librarys_plan(device):

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     with hetmm.Scheduler(**scheduler_options(arguments)) as scheduler:
         scheduler.warm()
         show(f"{arguments.dtype}, host to host, warm. Errors are relative to float64.", "")
-        with Live(results, console=console(), auto_refresh=False) as live:
+        with Live(results, console=console(), auto_refresh=False, transient=True) as live:
             for m, n, k in arguments.sizes or _LADDER:
                 shape = Shape(m, n, k, arguments.dtype)
                 if not arguments.sizes and shape.flops * seconds_per_flop > _LONGEST_RUN_SECONDS:
@@ -71,6 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
                 results.add_row(str(shape), *ours.cells(), *numpys.cells(), ratio, engines)
                 live.refresh()
                 seconds_per_flop = max(ours.seconds, numpys.seconds) / shape.flops
+    show(results)
 
 
 def _size(text: str) -> tuple[int, int, int]:
