@@ -108,9 +108,8 @@ def _promising(device: cl.Device, dtype: np.dtype) -> list[Parameters]:
 def _gpu_shapes(dtype: np.dtype) -> Iterator[Parameters]:
     """Vectors of 16 bytes. Later shapes ask less, so that a small device finds its default."""
     width = 16 // dtype.itemsize
-    fastest = ((16, 8), (8, 8), 16) if dtype.itemsize == 4 else ((16, 16), (8, 8), 8)  # on Hopper
     for group, item, depth_step in [
-        fastest,
+        ((16, 8), (8, 8), 64 // dtype.itemsize),  # the fastest on an H200
         ((16, 8), (8, 8), 8),
         ((16, 16), (8, 8), 16),
         ((16, 16), (8, 8), 8),
