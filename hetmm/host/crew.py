@@ -6,7 +6,9 @@ import ctypes
 import math
 import queue
 import struct
+import sys
 import threading
+from typing import Any
 
 import numpy as np
 
@@ -35,12 +37,12 @@ class Crew(Hands):
         # the limit.
         helpers = range(native.FIRST_HELPER, native.FIRST_HELPER + min(max(cores - 2, 0), 30))
         self._board = np.zeros((helpers.stop, native.ROW_LENGTH), np.int64)
-        self._board[0, native.ACQUIRE] = _function_address("PyThread_acquire_lock")
-        self._board[0, native.RELEASE] = _function_address("PyThread_release_lock")
-        self._background = threading.Lock()
-        self._rows: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for row in range(native.FIRST_JOB, native.BACKGROUND):
-            self._rows.put(row)
+        self._board[0, native.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._board[0, native.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._board[0, native.YIELD] = _yield_address()
+        self._packing = _Rows(self._board, native.PACKING_ROWS)
+        self._unpacking = _Rows(self._board, native.UNPACKING_ROWS)
+        self._background = _Rows(self._board, native.BACKGROUND_ROWS)
         self._helpers = [self._start_helper(row) for row in helpers]
 
     def _start_helper(self, row: int) -> threading.Thread:
@@ -55,17 +57,17 @@ class Crew(Hands):
     def pack(self, target: np.ndarray, source: np.ndarray) -> Extent:
         """Copy `source`, of any type and layout, into the dense floating-point `target`."""
         if _is_native(source, target.dtype):
-            return self._run(native.COPY, source, target)
-        self.copy(target, source)
+            return _run(self._packing, native.COPY, source, target)
+        super().copy(target, source)
         return self.scan(target)
 
     def scan(self, block: np.ndarray) -> Extent:
         """The extent of a floating-point block whose lines are contiguous."""
-        return self._run(native.SCAN, block, block)
+        return _run(self._packing, native.SCAN, block, block)
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         if _is_native(source, target.dtype) and _is_native(target, target.dtype):
-            self._run(native.COPY, source, target)
+            _run(self._unpacking, native.COPY, source, target)
         else:
             super().copy(target, source)
 
@@ -75,36 +77,46 @@ class Crew(Hands):
         skip = -start % _HUGE_PAGE_BYTES
         if fresh.nbytes > skip:
             shape = (_HUGE_PAGE_BYTES, fresh.nbytes - skip, 0, 0)
-            fields = (native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0)
-            with self._background:
-                native.run(self._board, native.BACKGROUND, fields)
+            self._background.run((native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0))
 
     def close(self) -> None:
+        """Call it once, when nothing else uses the crew."""
         native.dismiss(self._board)
         self._converters.close()
         for row, helper in enumerate(self._helpers, native.FIRST_HELPER):
             helper.join()
             _free_lock(int(self._board[row, native.LOCK]))
-        self._board = self._board[: native.FIRST_HELPER]
-        self._helpers = []
 
-    def _run(self, operation: int, source: np.ndarray, target: np.ndarray) -> Extent:
-        lines, line_bytes = source.shape[1], source.shape[2] * source.itemsize
-        if source.strides[1] == target.strides[1] == line_bytes:
-            lines, line_bytes = 1, lines * line_bytes
-        real_bytes = source.itemsize // 2 if source.dtype.kind == "c" else source.itemsize
-        fields = (
-            *(operation, _MAGNITUDE_MASKS[real_bytes], _PIECE_BYTES, source.nbytes),
-            *(lines, line_bytes),
-            *(source.ctypes.data, *source.strides[:2]),
-            *(target.ctypes.data, *target.strides[:2]),
-        )
-        row = self._rows.get()
+
+class _Rows:
+    """Rows of the board that are equally urgent. A poster borrows one for each job."""
+
+    def __init__(self, board: np.ndarray, rows: range) -> None:
+        self._board = board
+        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for row in rows:
+            self._free.put(row)
+
+    def run(self, fields: tuple[int, ...]) -> tuple[int, int]:
+        row = self._free.get()
         try:
-            least, greatest = native.run(self._board, row, fields)
+            return native.run(self._board, row, fields)
         finally:
-            self._rows.put(row)
-        return _extent(least, greatest, real_bytes)
+            self._free.put(row)
+
+
+def _run(rows: _Rows, operation: int, source: np.ndarray, target: np.ndarray) -> Extent:
+    lines, line_bytes = source.shape[1], source.shape[2] * source.itemsize
+    if source.strides[1] == target.strides[1] == line_bytes:
+        lines, line_bytes = 1, lines * line_bytes
+    real_bytes = source.itemsize // 2 if source.dtype.kind == "c" else source.itemsize
+    fields = (
+        *(operation, _MAGNITUDE_MASKS[real_bytes], _PIECE_BYTES, source.nbytes),
+        *(lines, line_bytes),
+        *(source.ctypes.data, *source.strides[:2]),
+        *(target.ctypes.data, *target.strides[:2]),
+    )
+    return _extent(*rows.run(fields), real_bytes)
 
 
 def _is_native(block: np.ndarray, dtype: np.dtype) -> bool:
@@ -131,5 +143,11 @@ def _extent(least: int, greatest: int, real_bytes: int) -> Extent:
     )
 
 
-def _function_address(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        return _address(ctypes.windll.kernel32.SwitchToThread)
+    return _address(ctypes.CDLL(None).sched_yield)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

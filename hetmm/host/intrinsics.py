@@ -110,14 +110,18 @@ def finish_stores(_context: Any) -> Any:
 
 
 @intrinsic
-def relax(_context: Any) -> Any:
-    """Tell the core that this thread is spinning."""
+def relax(_context: Any, yield_function: Any) -> Any:
+    """Wait a microsecond or so, and let any thread that shares this core run.
 
-    def emit(builder: Any) -> None:
-        if _is_x86():
+    That thread may hold the very piece being waited for, and a time slice lasts milliseconds.
+    """
+
+    def emit(builder: Any, yield_function: Any) -> None:
+        for _ in range(8 if _is_x86() else 0):
             _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        builder.call(_at(builder, yield_function, ir.FunctionType(_I32, [])), [])
 
-    return _typed(types.void, 0, emit)
+    return _typed(types.void, 1, emit)
 
 
 @intrinsic

@@ -17,13 +17,14 @@ from hetmm.host import intrinsics as machine
 
 COPY, SCAN, TOUCH = range(3)
 
-# Rows of the board: the header, the jobs (the last is done only when no other waits), the helpers.
-JOBS = range(1, 18)
-FIRST_JOB, BACKGROUND, FIRST_HELPER = JOBS.start, JOBS.stop - 1, JOBS.stop
+# Rows of the board: the header, the jobs, the helpers. A helper serves the first job that waits.
+# Packing comes first, since a device may be starving for it; the others fill its gaps.
+PACKING_ROWS, UNPACKING_ROWS, BACKGROUND_ROWS = range(1, 9), range(9, 17), range(17, 18)
+FIRST_JOB, FIRST_HELPER = PACKING_ROWS.start, BACKGROUND_ROWS.stop
 ROW_LENGTH = 32
 
 # Columns of the header, of a helper's row and of a job's.
-STOP, ACQUIRE, RELEASE = range(3)
+STOP, ACQUIRE, RELEASE, YIELD = range(4)
 ASLEEP, LOCK = range(2)
 UNCLAIMED = 0
 UNFINISHED, LEAST, GREATEST = range(8, 11)
@@ -32,7 +33,7 @@ SOURCE, SOURCE_PLANE, SOURCE_LINE, TARGET, TARGET_PLANE, TARGET_LINE = range(22,
 
 WORD = 0xFFFFFFFF
 _PAGE_BYTES = 4096
-_POLLS_BEFORE_SLEEP = 1500  # about a millisecond: longer than the gaps between a block's chunks
+_POLLS_BEFORE_SLEEP = 2000  # a millisecond or two: longer than the gaps between a block's chunks
 _WAKE_AT_ONCE = 4  # each woken helper wakes as many again
 
 _inner: Any = numba.njit(nogil=True)
@@ -150,19 +151,15 @@ def serve(board: Any, helper_row: int) -> None:
     idle_polls = _POLLS_BEFORE_SLEEP
     while not machine.atomic_load(_cell(board, 0, STOP)):
         idle_polls += 1
-        for turn in range(BACKGROUND - FIRST_JOB):
-            # Half of the helpers start from each end, so that two jobs share them.
-            row = FIRST_JOB + turn if helper_row % 2 else BACKGROUND - 1 - turn
-            while _take_piece(board, row):
+        for row in range(FIRST_JOB, FIRST_HELPER):
+            if _take_piece(board, row):
                 idle_polls = 0
-        if idle_polls and _take_piece(board, BACKGROUND):
-            idle_polls = 0
+                break
         if idle_polls > _POLLS_BEFORE_SLEEP:
             _sleep(board, helper_row)
             idle_polls = 0
         elif idle_polls:
-            for _ in range(16):
-                machine.relax()
+            machine.relax(board[0, YIELD])
 
 
 @_compiled("UniTuple(int64, 2)(int64[:, ::1], int64, UniTuple(int64, 12))")
@@ -176,7 +173,7 @@ def run(board: Any, row: int, fields: tuple[int, ...]) -> tuple[int, int]:
     _wake(board, min(pieces - 1, _WAKE_AT_ONCE))
     while machine.atomic_load(_cell(board, row, UNFINISHED)):
         if not _take_piece(board, row):
-            machine.relax()
+            machine.relax(board[0, YIELD])
     return board[row, LEAST], board[row, GREATEST]
 
 

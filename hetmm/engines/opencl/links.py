@@ -21,8 +21,9 @@ from hetmm.engines.opencl.memory import Slot
 from hetmm.host.crew import Crew
 from hetmm.host.extent import Extent
 
-CHUNK_BYTES = 16 << 20
-_UPLOAD_CHUNKS = 4
+# Each chunk costs the host about 0.1 ms besides its copying, and pinning costs 0.4 s a GiB.
+CHUNK_BYTES = 32 << 20
+_UPLOAD_CHUNKS = 3
 _DOWNLOAD_CHUNKS = 3
 
 Shape = tuple[int, int, int]
@@ -55,7 +56,9 @@ class Link(Protocol):
 def chunks(shape: tuple[int, ...], itemsize: int) -> Iterator[tuple[int, Shape]]:
     """The first line and the shape of each chunk: whole planes, or lines of one plane."""
     planes, lines, entries = shape
-    most = max(1, CHUNK_BYTES // (entries * itemsize))
+    # A block of only a few chunks is cut finer, so that its copy and its transfer overlap.
+    size_bytes = CHUNK_BYTES // (1 if math.prod(shape) * itemsize >= 4 * CHUNK_BYTES else 2)
+    most = max(1, size_bytes // (entries * itemsize))
     if lines <= most:
         for plane in range(0, planes, most // lines):
             yield plane * lines, (min(most // lines, planes - plane), lines, entries)

@@ -1,0 +1,63 @@
+"""The threads that copy and scan blocks."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from hetmm.host.crew import Crew
+
+
+@pytest.fixture(scope="module")
+def crew():
+    crew = Crew(cores=5)
+    yield crew
+    crew.close()
+
+
+@pytest.mark.parametrize("dtype", ["f", "d", "F", "D"])
+@pytest.mark.parametrize("width", [1, 15, 16, 33, 1001, 40_000])
+def test_a_copy_fills_its_target_and_nothing_around_it(crew, dtype, width):
+    source = (
+        np.random.default_rng(0).standard_normal((3, 9, width + 5)).astype(dtype)[:, ::-2, 3:-2]
+    )
+    around = np.full((3, 7, width + 2), np.nan, dtype)
+    crew.copy(around[:, 1:-1, 1:-1], source)
+    np.testing.assert_array_equal(around[:, 1:-1, 1:-1], source)
+    assert np.isnan(around).sum() == around.size - source.size
+
+
+@pytest.mark.parametrize("place", [0, 7, 16, 50_000, -17, -1])
+@pytest.mark.parametrize("kind", ["<f4", ">f4", "<f8"])
+def test_packing_finds_one_odd_value_wherever_it_lies(crew, kind, place):
+    source, target = np.ones((1, 99, 1001), kind), np.empty((1, 99, 1001), kind[1:])
+    source[0, 50, :9] = 0
+    for value, largest in ((-(2.0**-140), 1), (-8, 8), (np.inf, math.inf), (np.nan, math.inf)):
+        source.reshape(-1)[place] = value
+        for extent in (crew.pack(target, source), crew.scan(target)):
+            assert extent.largest == largest
+            assert extent.smallest == (min(1, abs(value)) if "4" in kind else math.ulp(0))
+
+
+def test_zeros_have_no_smallest_magnitude(crew):
+    extent = crew.scan(-np.zeros((1, 5, 77), "f"))
+    assert (extent.smallest, extent.largest) == (math.inf, 0)
+
+
+def test_many_threads_may_post_at_once(crew):
+    def copy_often(value):
+        source, target = np.empty((2, 1, 64, 4099), "f")
+        for turn in range(30):
+            source.fill(value + turn)
+            assert crew.pack(target, source).largest == value + turn
+            assert (target == value + turn).all()
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(copy_often, range(100, 1300, 100)))
+
+
+def test_faulting_pages_in_changes_nothing(crew):
+    memory = np.arange(3 << 20, dtype="i4")
+    crew.fault_in(memory)
+    np.testing.assert_array_equal(memory, np.arange(3 << 20))
