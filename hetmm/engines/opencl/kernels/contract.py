@@ -47,7 +47,7 @@ class Panel:
 
 
 class Kernel(Protocol):
-    """A built kernel for one real type. Its methods only enqueue, and only one thread calls them."""
+    """A built kernel for one real type. Its methods only enqueue, and one thread calls them."""
 
     name: str
 
@@ -55,10 +55,10 @@ class Kernel(Protocol):
         """The size of buffer that `prepare` fills."""
 
     def represents(self, extent: Extent) -> bool:
-        """Whether a panel can hold a block of these magnitudes without breaking the accuracy bound."""
+        """Whether a panel can hold a block of these magnitudes within the accuracy bound."""
 
     def multiplies(self, left: Panel, right: Panel) -> bool:
-        """Whether the product of two of this kernel's panels is safe from overflow of its own making."""
+        """Whether a product of two of its panels is safe from overflow of its own making."""
 
     def prepare(
         self, queue: cl.CommandQueue, upload: cl.Buffer, panel: Panel, after: Sequence[cl.Event]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -88,8 +89,9 @@ def _built(program: _Program) -> cl.Program:
     The cache can raise after a good build. The warning is of any build log, and NVIDIA's driver
     writes one even when all is well.
     """
+    options = f"-w {os.environ.get('PYOPENCL_BUILD_OPTIONS', '')}".strip().encode()
     try:
-        program._build(options=b"-w", devices=None)
+        program._build(options=options, devices=None)
     except cl.Error:
-        program.build(b"-w")  # fails again, with the log in its message
+        program.build(options)  # fails again, with the log in its message
     return cl.Program(program)
