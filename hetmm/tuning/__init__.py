@@ -24,15 +24,15 @@ def tune(
     """Measure for about `seconds`. A device that fails is left out, with a warning."""
     announce("BLAS and the host's memory")
     host = host_tuning.measure(seconds * _HOST_SHARE)
-    measured = []
+    fitted = []
     distinct = list({device.name: device for device in reversed(devices)}.values())[::-1]
     for device in distinct:
         try:
             search_seconds = seconds * _SEARCH_SHARE / len(distinct)
             profile = device_tuning.measure(device, search_seconds, announce)
             announce(f"{device.name}: fitting the cost model")
-            measured.append(pipeline.fit(host, device, profile))
+            fitted.append(pipeline.fit(host, device, profile))
         except (EngineFault, DeviceError) as fault:
             warnings.warn(f"{device.name} is left out: {fault}", DeviceWarning, stacklevel=2)
     provenance = f"Measured by `hetmm tune` {hetmm.__version__} on {datetime.date.today()}."
-    return Profile(name, provenance, host, tuple(measured))
+    return Profile(name, provenance, fitted[0][0] if fitted else host, tuple(x for _, x in fitted))

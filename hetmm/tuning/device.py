@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _SIZES = (128, 256, 512, 1024, 2048, 4096)
 _LONGEST_LAUNCH_SECONDS = 0.3
+_SUSTAINED_SECONDS, _MOST_LAUNCHES = 0.6, 2000
 _CLEAR_WIN = 0.97  # of the best time so far: less is noise
 _NO_COPY_BYTES_PER_SECOND = 1e12  # mapping shared memory moves nothing
 
@@ -53,20 +54,23 @@ def _measure_kernel(
     gauges: Gauges, device: Device, kernel: KernelProfile, seconds: float
 ) -> KernelProfile:
     dtype, deadline = np.dtype(kernel.dtype), time.perf_counter() + seconds
+    sizes = [n for n in _SIZES if n <= max(device.capacity(dtype) // 2, _SIZES[0])]
+    timer, parameters = gauges.timer(kernel.name, dtype), {}
+    rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
+    if kernel.name == PORTABLE:
+        parameters = _search(gauges, dtype, rates[-1].size, deadline)
+        timer = gauges.timer(PORTABLE, dtype, parameters)
+        rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
 
-    def rates(parameters: Mapping[str, int] | None) -> tuple[Rate, ...]:
-        sizes = [n for n in _SIZES if n <= max(device.capacity(dtype) // 2, _SIZES[0])]
-        timer = gauges.timer(kernel.name, dtype, parameters)
-        return timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
-
-    if kernel.name != PORTABLE:
-        return replace(kernel, rates=rates(None))
-    parameters = _search(gauges, dtype, rates(None)[-1].size, deadline)
-    return replace(kernel, rates=rates(parameters), parameters=parameters)
+    # Large products are long ones, so the largest size gets the rate that the device sustains.
+    n, flops = rates[-1].size, 2 * rates[-1].size ** 3
+    launches = int(_SUSTAINED_SECONDS * rates[-1].flops_per_second / flops)
+    sustained = Rate(n, timing.rounded(flops / timer(n, min(max(launches, 2), _MOST_LAUNCHES))))
+    return replace(kernel, rates=(*rates[:-1], sustained), parameters=parameters)
 
 
 def _search(gauges: Gauges, dtype: np.dtype, n: int, deadline: float) -> dict[str, int]:
-    """The fastest parameters found by the deadline, of those that build and get the answer right."""
+    """The fastest parameters found by the deadline, of those that build and answer rightly."""
     best, *others = gauges.search_space(dtype)
     best_seconds = gauges.timer(PORTABLE, dtype, best)(n)
     for parameters in others:

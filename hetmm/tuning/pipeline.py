@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from hetmm.planning.blueprint import Blueprint
 from hetmm.planning.profiles import DeviceProfile, HostProfile, Link, Profile
 from hetmm.tuning import timing
 
-# Sizes, and the recursion points that cut them into few launches or many.
-_TRIALS = ((64, None), (256, None), (256, 64), (512, 128), (1024, None), (2048, None), (4096, None))
+# Sizes as the planner would cut them, and under a recursion point that forces many launches.
+_TRIALS = {None: (64, 256, 1024, 2048, 4096, 8192), 128: (256, 512)}
 _LONGEST_TRIAL_SECONDS = 0.3
 _TIMED_START = """
 import sys, time, hetmm
@@ -30,46 +31,52 @@ print(time.perf_counter() - start)
 """
 
 
-def fit(host: HostProfile, device: Device, profile: DeviceProfile) -> DeviceProfile:
-    """The profile, with the latencies that best explain some real products."""
+def fit(
+    host: HostProfile, device: Device, profile: DeviceProfile
+) -> tuple[HostProfile, DeviceProfile]:
+    """The profiles, with the figures that best explain some real products.
+
+    The host packs more slowly while a device reads the same memory, so that rate is fitted too.
+    """
     runs = _time_products(Profile("draft", "", host, (profile,)), device)
 
-    def misfit(link: Link) -> float:
-        return sum(math.log(_predict(plan, link) / seconds) ** 2 for plan, seconds in runs)
+    def misfit(pair: tuple[HostProfile, Link]) -> float:
+        return sum(math.log(_predict(plan, *pair) / seconds) ** 2 for plan, seconds in runs)
 
-    latencies = itertools.product(np.geomspace(2e-5, 2e-2, 40), np.geomspace(2e-6, 2e-3, 40))
-    links = (
+    hosts = [
+        replace(host, packing_bytes_per_second=timing.rounded(host.packing_bytes_per_second * x))
+        for x in (1.0, 0.9, 0.8, 0.7, 0.6)
+    ]
+    links = [
         replace(profile.link, call_seconds=timing.rounded(x), launch_seconds=timing.rounded(y))
-        for x, y in latencies
-    )
-    link = min(links, key=misfit)
-    startup = _startup_seconds(device) or link.startup_seconds
-    return replace(profile, link=replace(link, startup_seconds=timing.rounded(startup)))
+        for x, y in itertools.product(np.geomspace(5e-5, 1e-2, 26), np.geomspace(5e-6, 1e-3, 26))
+    ]
+    host, link = min(itertools.product(hosts, links), key=misfit)
+    startup = timing.rounded(_startup_seconds(device) or link.startup_seconds)
+    return host, replace(profile, link=replace(link, startup_seconds=startup))
 
 
 def _time_products(draft: Profile, device: Device) -> list[tuple[Blueprint, float]]:
-    runs = []
-    for n, recursion_point in _TRIALS:
-        options = {"use_cpu": False, "recursion_point": recursion_point, "profile": draft}
-        with hetmm.Scheduler([device.index], **options) as scheduler:  # type: ignore[arg-type]
-            blueprint = scheduler.plan(n, n, n)._blueprint
-            if blueprint and (not runs or blueprint.tiling.seconds < _LONGEST_TRIAL_SECONDS):
-                runs.append((blueprint, _time_product(scheduler, n)))
+    runs: list[tuple[Blueprint, float]] = []
+    for recursion_point, sizes in _TRIALS.items():
+        options: Any = {"use_cpu": False, "recursion_point": recursion_point, "profile": draft}
+        with hetmm.Scheduler([device.index], **options) as scheduler:
+            for n in sizes:
+                blueprint = scheduler.plan(n, n, n)._blueprint
+                if blueprint and (not runs or blueprint.tiling.seconds < _LONGEST_TRIAL_SECONDS):
+                    runs.append((blueprint, _time_product(scheduler, n)))
     return runs
 
 
 def _time_product(scheduler: hetmm.Scheduler, n: int) -> float:
-    a, b, out = np.random.default_rng(0).random((3, n, n), np.float32)
+    a = np.tile(np.random.default_rng(0).standard_normal((64, n), np.float32), (n // 64, 1))
+    b, out = a.copy(), a.copy()
     return timing.median_seconds(lambda: scheduler.matmul(a, b, out), _LONGEST_TRIAL_SECONDS)
 
 
-def _predict(blueprint: Blueprint, link: Link) -> float:
-    """The time of the same tiles over another link."""
-    problem, host, (engine,) = (
-        blueprint.problem,
-        blueprint.machine.host,
-        blueprint.machine.accelerators,
-    )
+def _predict(blueprint: Blueprint, host: HostProfile, link: Link) -> float:
+    """The time of the same tiles under other figures."""
+    problem, (engine,) = blueprint.problem, blueprint.machine.accelerators
     engine = replace(engine, profile=replace(engine.profile, link=link))
     blocking = blueprint.tiling.blockings[engine.name]
     share = cost.Share.of(problem, blocking.shape, 1, 1)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +12,11 @@ import pyopencl as cl
 from hetmm.device import Device
 from hetmm.engines.opencl import discovery, events, kernels, links, pinned
 from hetmm.errors import EngineFault
+
+
+class Timer(Protocol):
+    def __call__(self, n: int, launches: int = 2) -> float:
+        """The seconds of an n × n × n launch, at the end of a run of them."""
 
 
 class Gauges:
@@ -28,8 +34,8 @@ class Gauges:
 
     def timer(
         self, name: str, dtype: np.dtype, parameters: Mapping[str, int] | None = None
-    ) -> Callable[[int], float]:
-        """Builds and checks a kernel. The result gives the seconds of an n × n × n launch."""
+    ) -> Timer:
+        """Build a kernel and check its answers."""
         with events.faults():
             try:
                 kernel = kernels.build(self._context, name, dtype, parameters)
@@ -37,9 +43,9 @@ class Gauges:
                 raise EngineFault(str(error)) from error
             kernels.self_check(self._queue, kernel, dtype)
 
-        def seconds(n: int) -> float:
+        def seconds(n: int, launches: int = 2) -> float:
             with events.faults():
-                return max(kernels.measure(self._queue, kernel, dtype, n), 1e-9)
+                return max(kernels.measure(self._queue, kernel, dtype, n, launches), 1e-9)
 
         return seconds
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from itertools import product
 
 import numpy as np
@@ -41,18 +42,24 @@ def self_check(queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype) -> None:
             )
 
 
-def measure(queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype, n: int) -> float:
-    """The seconds of one warm n × n × n multiply. The queue must have profiling on."""
+def measure(
+    queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype, n: int, launches: int = 2
+) -> float:
+    """The seconds of the last of some n × n × n multiplies. The queue must have profiling on.
+
+    A card that is limited by power shows its lasting rate only after many launches.
+    """
     layout = Layout(1, n, n, rows_first=True)
     blocks = _random_blocks(np.random.default_rng(0), layout, dtype)
     panel = _prepared(queue, kernel, blocks, layout)
     tile = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, blocks.nbytes)
     events = [
         kernel.multiply(queue, panel, panel, tile, (), accumulate=False, upper=False)
-        for _ in range(2)
+        for _ in range(launches)
     ]
     _wait(kernel, events)
-    return 1e-9 * min(event.profile.end - event.profile.start for event in events)
+    last = events[-max(2, launches // 4) :]
+    return 1e-9 * statistics.median_low(event.profile.end - event.profile.start for event in last)
 
 
 def _random_blocks(random: np.random.Generator, layout: Layout, dtype: np.dtype) -> np.ndarray:
