@@ -7,6 +7,7 @@ MMA_F64 = "mma-f64"
 MMA_BF16X6 = "mma-bf16x6"
 WGMMA_BF16X6 = "wgmma-bf16x6"
 WGMMA_F16X3 = "wgmma-f16x3"
+KERNELS = (PORTABLE, MMA_F64, MMA_BF16X6, WGMMA_BF16X6, WGMMA_F16X3)
 
 STRIP = 16
 """The strip format pads both rows and depth to a multiple of this."""

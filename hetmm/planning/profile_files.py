@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import re
 import typing
 import warnings
 from collections.abc import Mapping
@@ -14,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from hetmm import resources
+from hetmm.planning import formats
 from hetmm.planning.profiles import FORMAT_VERSION, Profile, Rate
 
 _MAY_BE_ZERO = ("k0", "k1", "parameters")
 _CHOICES = {
     "kind": ("gpu", "cpu", "accelerator"),
+    "kernels.name": formats.KERNELS,
     "dtype": ("float32", "float64"),
     "precision": ("highest", "high"),
 }
@@ -112,7 +115,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         _expect(type(value) in (int, kind) and least <= value < math.inf, where, wanted, value)
         return kind(value)
     _expect(type(value) is kind, where, "true or false" if kind is bool else "text", value)
-    choices = _CHOICES.get(where.rpartition(".")[2])
+    path = re.sub(r"\[\d+\]", "", where)
+    choices = next((each for end, each in _CHOICES.items() if path.endswith(f".{end}")), None)
     _expect(choices is None or value in choices, where, f"one of {choices}", value)
     return value
 
