@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from hetmm import hardware
 from hetmm.device import Device
@@ -13,42 +14,62 @@ from hetmm.host import processor
 from hetmm.options import Options
 from hetmm.planning import lookup, profile_files
 from hetmm.planning.formats import PORTABLE
-from hetmm.planning.machine import BLAS_SCRATCH_BYTES, Accelerator, Machine, usable_bytes
+from hetmm.planning.machine import (
+    BLAS_SCRATCH_BYTES,
+    WINOGRAD_SCRATCH_BYTES,
+    Accelerator,
+    Machine,
+    usable_bytes,
+)
 from hetmm.planning.profiles import DeviceProfile, Profile
 
 _THRESHOLDS = ("k0", "k1", "recursion_point")
 
 
+@dataclass(frozen=True)
+class Allotment:
+    """One process's part of a machine that several share."""
+
+    processes: int
+    cores: int
+    devices: tuple[int, ...]
+    engines: Mapping[int, int]
+    """By device index: the engines, of all the processes, that divide its memory."""
+
+
 class Inventory:
     """Each part is worked out on first use. Only `devices` and `machine` start OpenCL."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, allotment: Allotment | None = None) -> None:
+        self._options, self.allotment = options, allotment
 
     @functools.cached_property
     def host_only(self) -> Machine:
         options, named = self._options, self._options.profile
         profiles = (*self._trusted, *profile_files.shipped())
         cores, threads = processor.cores(), processor.blas_threads()
+        if self.allotment:
+            cores, threads = self.allotment.cores, min(threads, self.allotment.cores)
         host, source = lookup.host_profile(
             profiles, processor.name(), cores, threads, processor.vector_bytes()
         )
         if named and named.host:
             host, source = replace(named.host, cores=min(named.host.cores, cores)), named.name
         pinning = named or next((each for each in self._trusted if each.name == source), None)
-        thresholds = {
+        rules: dict[str, Any] = {
             name: getattr(pinning, name, None) if given is None else given
             for name in _THRESHOLDS
             for given in [getattr(options, name)]
         }
         limit = options.memory_limit if isinstance(options.memory_limit, int) else None
-        scratch = min(limit or BLAS_SCRATCH_BYTES, BLAS_SCRATCH_BYTES)
-        return Machine(source, host, (), scratch, options.use_cpu, **thresholds)
+        most = WINOGRAD_SCRATCH_BYTES if options.winograd else BLAS_SCRATCH_BYTES
+        rules |= {"use_cpu": options.use_cpu, "winograd": options.winograd}
+        return Machine(source, host, (), min(limit or most, most), **rules)
 
     @functools.cached_property
     def devices(self) -> dict[str, Device]:
         """The chosen devices, by the names of their engines."""
-        indices = self._options.devices
+        indices = (self.allotment or self._options).devices
         if indices == () or hardware.forked:
             return {}
         present = hardware.devices()
@@ -67,7 +88,8 @@ class Inventory:
     def machine(self) -> Machine:
         """With the devices that are really there."""
         accelerators, sources = [], [self.host_only.profile_name]
-        uses = Counter(device.index for device in self.devices.values())
+        own = Counter(device.index for device in self.devices.values())
+        uses = self.allotment.engines if self.allotment else own
         for name, device in self.devices.items():
             profile, source = lookup.device_profile(device, self._trusted, profile_files.shipped())
             share = replace(profile, memory_bytes=profile.memory_bytes // uses[device.index])

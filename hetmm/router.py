@@ -1,7 +1,7 @@
 """Picks the plan for each call, and decides when the devices are worth starting.
 
-Starting them takes a second or so. So BLAS does the work until the time that devices would have
-saved, summed over calls, passes the cost of starting them.
+Starting them takes a second or two. So BLAS does the work until the time that devices would save
+passes that cost: on this call, or on the calls to come, judged by those that have gone.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from hetmm.planning.shapes import Problem
 TINY_VOLUME = 192**3
 """No device is faster than BLAS for m·n·k under this, so such products need no plan."""
 
-_LOOKING_SECONDS = 0.5  # of BLAS's time, before it is worth even listing the devices
+_FUTURE_PER_PAST = 4  # a program that has been multiplying is taken to go on this much longer
+_LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
 _DIRECT_SECONDS = 0.1  # the longest product that skips planning
 
 
@@ -36,7 +37,8 @@ class Router:
         self.direct_volume = 0
         """A product of two plain matrices whose m·n·k is under this may go straight to NumPy."""
         binding = (options.k0, options.k1, options.recursion_point, options.profile)
-        self._may_skip = options.use_cpu and not (options.progress or options.trace)
+        watched = options.progress or options.trace or options.winograd not in (0, "auto")
+        self._may_skip = options.use_cpu and not watched
         if self._may_skip and binding == (None,) * len(binding):
             self.direct_volume = TINY_VOLUME
 
@@ -54,19 +56,22 @@ class Router:
                 self._set_direct_volume(on_host)
                 return blueprint
 
-        planner = self.planner()
-        if not (planner.machine.use_cpu or planner.machine.accelerators):
-            raise DeviceError(f"use_cpu is False, but {self._why_no_engine()}")
-        blueprint = planner.plan(problem)
+        blueprint = self.when_warm(problem)
         if eager or self._fleet.started or blueprint.engines == (BLAS,):
             return blueprint
         instead = on_host.plan(problem)
-        startup = max(x.profile.link.startup_seconds for x in planner.machine.accelerators)
+        startup = max(x.profile.link.startup_seconds for x in blueprint.machine.accelerators)
         saving = instead.tiling.seconds - blueprint.tiling.seconds
-        if self._missed_seconds + saving > startup:
+        if _FUTURE_PER_PAST * self._missed_seconds + saving > startup:
             return blueprint
         self._missed_seconds += saving
         return instead
+
+    def when_warm(self, problem: Problem) -> Blueprint:
+        planner = self.planner()
+        if not (planner.machine.use_cpu or planner.machine.accelerators):
+            raise DeviceError(f"use_cpu is False, but {self._why_no_engine()}")
+        return planner.plan(problem)
 
     def spent_on_blas(self, seconds: float) -> None:
         """Until the devices are listed, all of BLAS's time might have been saved."""

@@ -21,6 +21,10 @@ def positive_number(text: str) -> int:
     return int(text)
 
 
+def levels(text: str) -> int | str:
+    return text if text == "auto" else whole_number(text)
+
+
 def byte_count(text: str) -> int:
     """Bytes from text such as `4096`, `500MB` or `1.5GiB`."""
     match = _SIZE.fullmatch(text.strip())
@@ -89,6 +93,14 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "tensor_cores": (
         "--no-tensor-cores",
         {"action": "store_false", "help": "use only the portable kernel"},
+    ),
+    "winograd": (
+        "--winograd",
+        {
+            "type": levels,
+            "metavar": "LEVELS",
+            "help": "levels of Winograd's recursion, or `auto`; the bound is then normwise",
+        },
     ),
     "deterministic": (
         "--deterministic",

@@ -7,11 +7,13 @@ each panel serves a whole row or column of the group.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
-from hetmm.planning import formats
+from hetmm.planning import formats, winograd
 from hetmm.planning.machine import Accelerator
 from hetmm.planning.profiles import KernelProfile
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
@@ -22,7 +24,8 @@ UPLOAD_BUFFERS = 3
 _LARGEST_BLOCK_BYTES = 128 << 20
 _DEEPEST_LAUNCH = 16384
 _LONGEST_LAUNCH_SECONDS = 0.05  # keeps a display responsive, and Ctrl-C prompt
-_MOST_SPARE_TILES = 7
+_MOST_SPARE_TILES = 11
+_GROUP_SHARES = (0.65, 0.55, 0.45, 0.3, 0.0)  # of the memory, in the order tried
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Blocking:
     depth: int
     """The longest step of k."""
     memory_bytes: int
+    levels: int = 0
+    """Of Winograd's recursion within each step."""
     group: tuple[int, int] | None = None
     """Rows and columns of tiles that stay while panels stream. None: the panels stay."""
     spare_tiles: int = 0
@@ -45,80 +50,98 @@ class Footprint:
     """The sizes of a device's buffers under a blocking."""
 
     upload_bytes: int
+    sums_bytes: tuple[int, ...]
+    """A block's operands at each of Winograd's levels."""
     left_bytes: int
     right_bytes: int
-    sum_bytes: int
-    folded_bytes: int
-    """A complex tile, which needs a buffer beside that of its four real sums."""
+    tile_buffers_bytes: tuple[int, ...]
+    """The real tile; its products at each of Winograd's levels; the complex tile, if any."""
 
     @property
     def tile_bytes(self) -> int:
-        return self.sum_bytes + self.folded_bytes
+        return sum(self.tile_buffers_bytes)
+
+    @property
+    def largest_bytes(self) -> int:
+        blocks = self.upload_bytes, self.left_bytes, self.right_bytes
+        return max(*blocks, *self.sums_bytes, *self.tile_buffers_bytes)
 
     def total(self, tiles: int, left_panels: int, right_panels: int) -> int:
         panels = left_panels * self.left_bytes + right_panels * self.right_bytes
-        return tiles * self.tile_bytes + panels + UPLOAD_BUFFERS * self.upload_bytes
+        scratch = UPLOAD_BUFFERS * self.upload_bytes + sum(self.sums_bytes)
+        return tiles * self.tile_bytes + panels + scratch
 
 
-def footprint(problem: Problem, kernel: str, shape: TileShape, depth: int) -> Footprint:
-    parts, real_bytes = problem.parts, problem.itemsize // problem.parts
-    blocks = [
-        (shape.count if side.stacked else 1, rows)
-        for side, rows in ((problem.left, shape.rows), (problem.right, shape.columns))
-    ]
-    left, right = (
-        count * formats.panel_bytes(kernel, real_bytes, rows * parts, depth)
-        for count, rows in blocks
-    )
+_Steps = Callable[[], Iterator[tuple[Blocking, Footprint]]]
+
+
+def footprint(problem: Problem, blocking: Blocking) -> Footprint:
+    shape, parts, itemsize = blocking.shape, problem.parts, problem.itemsize
+    sides = (problem.left, shape.rows), (problem.right, shape.columns)
+    blocks, panels, tiles = [], [], []
+    for level in range(blocking.levels + 1):
+        depth = winograd.halved(blocking.depth, level)
+        left, right = halves = [
+            (7**level * (shape.count if side.stacked else 1), winograd.halved(rows, level))
+            for side, rows in sides
+        ]
+        blocks.append(max(map(math.prod, halves)) * depth * itemsize)
+        tiles.append(7**level * shape.count * left[1] * right[1] * itemsize * parts)
+        panels = [
+            count * formats.panel_bytes(blocking.kernel, itemsize // parts, rows * parts, depth)
+            for count, rows in halves
+        ]
     if problem.symmetric:  # one panel may serve on both sides
-        left = right = max(left, right)
-    upload = max(count * rows for count, rows in blocks) * depth * problem.itemsize
-    tile = shape.entries * problem.itemsize
-    return Footprint(upload, left, right, tile * parts, tile * (parts - 1))
+        panels = [max(panels)] * 2
+    if parts > 1:
+        tiles.append(shape.entries * itemsize)
+    return Footprint(blocks[0], tuple(blocks[1:]), panels[0], panels[1], tuple(tiles))
 
 
 def fit(
     problem: Problem, engine: Accelerator, shape: TileShape, grid: tuple[int, int], inner: int
 ) -> Blocking | None:
     """The best blocking for a `grid` of tiles and leaves `inner` deep, or None if nothing fits."""
+    levels = min(problem.levels, winograd.MOST_DEVICE_LEVELS)
+    levels = winograd.usable_levels(levels, shape.rows, shape.columns, inner)
     for kernel in engine.kernels(problem):
-        depths = list(_depths(problem, engine, kernel, shape, inner))
-        if depths and (blocking := _fit_kernel(problem, engine, kernel.name, shape, grid, depths)):
+        deepest = Blocking(kernel.name, shape, inner, engine.memory_bytes, levels)
+        steps = functools.partial(_steps, problem, engine, kernel, deepest)
+        if blocking := _holding_panels(problem, steps, grid) or _holding_tiles(
+            problem, steps, grid
+        ):
             return blocking
     return None
 
 
-def _fit_kernel(
-    problem: Problem,
-    engine: Accelerator,
-    kernel: str,
-    shape: TileShape,
-    grid: tuple[int, int],
-    depths: list[int],
-) -> Blocking | None:
-    memory = engine.memory_bytes
-    # Tiles are taken in growing squares, so two strips of panels are live for each row of the
-    # largest square, and one more is on its way.
-    sizes = footprint(problem, kernel, shape, depths[0])
-    steps = math.ceil(problem.k / depths[0]) + 1
-    left, right = (steps * min(strips, min(grid) + 1) for strips in grid)
-    spare = (memory - sizes.total(1, left, right)) // sizes.tile_bytes
-    if spare >= 1:
-        return Blocking(kernel, shape, depths[0], memory, None, min(spare, _MOST_SPARE_TILES))
+def _holding_panels(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
+    """Tiles are taken in growing squares, so two strips of panels are live for each row of the
+    largest square, and one more is on its way.
+    """
+    for blocking, sizes in itertools.islice(steps(), 1):
+        per_strip = math.ceil(problem.k / blocking.depth) + 1
+        left, right = (per_strip * min(strips, min(grid) + 1) for strips in grid)
+        spare = (blocking.memory_bytes - sizes.total(1, left, right)) // sizes.tile_bytes
+        if spare >= 1:
+            return replace(blocking, spare_tiles=min(spare, _MOST_SPARE_TILES))
+    return None
 
-    # Traffic falls with the group's edge, so the group is served first and depth takes the rest.
-    for share in (0.65, 0.55, 0.45, 0.3, 0.0):
-        rows, columns = _group(max(1, int(share * memory / sizes.tile_bytes)), shape, grid)
-        for depth in depths:
-            sizes = footprint(problem, kernel, shape, depth)
-            spare = (
-                memory - sizes.total(rows * columns, 2 * rows, 2 * columns)
-            ) // sizes.tile_bytes
-            if spare >= 0:
-                spare = min(spare, _MOST_SPARE_TILES)
-                return Blocking(kernel, shape, depth, memory, (rows, columns), spare)
-        if kernel != formats.PORTABLE and share < 0.5:
-            break  # its padding would leave too little room for the group
+
+def _holding_tiles(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
+    """Traffic falls with the group's edge, so the group comes first and depth takes the rest."""
+    choices = list(steps())
+    if not choices:
+        return None
+    first, first_sizes = choices[0]
+    # Another kernel's padding may leave too little room for a group. The portable one then does.
+    for share in _GROUP_SHARES if first.kernel == formats.PORTABLE else _GROUP_SHARES[:3]:
+        tiles = max(1, int(share * first.memory_bytes / first_sizes.tile_bytes))
+        rows, columns = _group(tiles, first.shape, grid)
+        for blocking, sizes in choices:
+            room = blocking.memory_bytes - sizes.total(rows * columns, 2 * rows, 2 * columns)
+            if room >= 0:
+                spare = min(room // sizes.tile_bytes, _MOST_SPARE_TILES)
+                return replace(blocking, group=(rows, columns), spare_tiles=spare)
     return None
 
 
@@ -136,10 +159,11 @@ def _group(tiles: int, shape: TileShape, grid: tuple[int, int]) -> tuple[int, in
     return math.ceil(grid[0] / down), math.ceil(grid[1] / across)
 
 
-def _depths(
-    problem: Problem, engine: Accelerator, kernel: KernelProfile, shape: TileShape, inner: int
-) -> Iterator[int]:
+def _steps(
+    problem: Problem, engine: Accelerator, kernel: KernelProfile, deepest: Blocking
+) -> Iterator[tuple[Blocking, Footprint]]:
     """The lengths of step that the device's buffers and the launch time allow, longest first."""
+    shape, inner = deepest.shape, deepest.depth
     entries = shape.entries
     if problem.left.kept or problem.right.kept:  # their steps must not depend on what they meet
         entries = shape.count * max(shape.rows, shape.columns) ** 2
@@ -149,23 +173,26 @@ def _depths(
         # A step may pass the limit a little, rather than leave a sliver of k for another launch.
         depth = largest_piece(inner, pieces_under(inner, limit + limit // 16))
         limit //= 2
-        if depth == last:
+        if depth == last or (depth > 128 and depth * tile_seconds > _LONGEST_LAUNCH_SECONDS):
             continue
-        sizes, last = footprint(problem, kernel.name, shape, depth), depth
-        largest = max(sizes.upload_bytes, sizes.left_bytes, sizes.right_bytes, sizes.sum_bytes)
-        brief = depth * tile_seconds <= _LONGEST_LAUNCH_SECONDS
-        small = sizes.upload_bytes <= _LARGEST_BLOCK_BYTES * 9 // 8
-        if largest <= engine.profile.max_buffer_bytes and (depth <= 128 or (brief and small)):
-            yield depth
+        blocking, last = replace(deepest, depth=depth), depth
+        sizes = footprint(problem, blocking)
+        small = depth <= 128 or sizes.upload_bytes <= _LARGEST_BLOCK_BYTES * 9 // 8
+        if small and sizes.largest_bytes <= engine.profile.max_buffer_bytes:
+            yield blocking, sizes
 
 
 def fit_blas(problem: Problem, memory_bytes: int, shape: TileShape, depth: int) -> Blocking | None:
     """The blocking for BLAS with steps of at most `depth`, or None if its scratch cannot fit."""
-    if not (problem.in_place and depth >= problem.k):
-        # Two tiles, the sum and a term; and two copies of each block, as read and as converted.
-        room = memory_bytes // problem.itemsize - 2 * shape.entries
-        if not problem.in_place:
-            depth = min(depth, room // (2 * shape.count * (shape.rows + shape.columns)))
-        if room < 0 or depth < min(problem.k, shape.rows, shape.columns, 256) // 2 or depth < 1:
-            return None
-    return Blocking("blas", shape, depth, memory_bytes)
+    rows, columns = shape.rows, shape.columns
+    levels = winograd.usable_levels(problem.levels, rows, columns, depth)
+    while depth >= max(1, min(problem.k, rows, columns, 256) // 2):
+        entries = winograd.host_scratch_entries(rows, columns, depth, levels)
+        if not (problem.in_place and depth >= problem.k):  # the sum, and a term of it
+            entries += 2 * shape.entries
+        if not problem.in_place:  # each block as it is read, and as it is converted
+            entries += 2 * shape.count * (rows + columns) * depth
+        if entries * problem.itemsize <= memory_bytes:
+            return Blocking("blas", shape, depth, memory_bytes, levels)
+        depth = depth * 3 // 4
+    return None

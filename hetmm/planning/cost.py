@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hetmm.planning import formats
+from hetmm.planning import formats, winograd
 from hetmm.planning.blocking import Blocking
 from hetmm.planning.machine import Accelerator
 from hetmm.planning.profiles import HostProfile, rate_at
 from hetmm.planning.shapes import Problem, Side, TileShape
 
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
-_BLAS_TILE_SECONDS = 1e-4
+_BLAS_CALL_SECONDS = 1e-4
+_FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
 # The host's work for a block and for a tile, counted in launches. From timelines on an H100.
 _CALLS_PER_BLOCK = 4
@@ -26,7 +27,10 @@ _CALLS_PER_TILE = 4
 
 @dataclass(frozen=True)
 class Share:
-    """An engine's part of a product: `stacks` grids of `down` × `across` tiles, `k` deep."""
+    """An engine's part of a product: `stacks` grids of `down` × `across` tiles, `k` deep.
+
+    The grids are items of the stack, or parts of k.
+    """
 
     stacks: float
     down: float
@@ -41,7 +45,7 @@ class Share:
         if stacks * fraction >= 1:
             return cls(stacks * fraction, down, across, problem.k)
         if parts > 1:
-            return cls(1, down, across, problem.k * fraction)
+            return cls(max(1.0, parts * fraction), down, across, problem.k / parts)
         tiles = max(1.0, stacks * down * across * fraction)
         rows = min(down, max(math.sqrt(tiles), tiles / across))
         return cls(1, rows, tiles / rows, problem.k)
@@ -73,11 +77,16 @@ def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
 def on_blas(host: HostProfile, problem: Problem, blocking: Blocking, fraction: float = 1) -> Cost:
     rows, columns = blocking.shape.rows, blocking.shape.columns
     tiles = max(1.0, problem.count * problem.m * problem.n / blocking.shape.entries)
-    size = (rows * columns * min(blocking.depth, problem.k)) ** (1 / 3)
-    seconds = problem.flops / blas_rate(host, problem, size) + (tiles - 1) * _BLAS_TILE_SECONDS
+    depth, levels = min(blocking.depth, problem.k), blocking.levels
+    rate = blas_rate(host, problem, (rows * columns * depth) ** (1 / 3) / 2**levels)
+    seconds = problem.flops * winograd.work_fraction(levels) / rate
+    seconds += (tiles * 7**levels - 1) * _BLAS_CALL_SECONDS
     # The rates are those of cubes. A flatter product has more entries to move than its cube.
     m, n, k = problem.m, problem.n, problem.k
     extra = problem.count * (m * k + k * n + m * n - 3 * (m * n * k) ** (2 / 3))
+    extra += (
+        3 * tiles * problem.k / depth * winograd.host_summed_entries(rows, columns, depth, levels)
+    )
     seconds += extra * problem.itemsize / (2 * host.packing_bytes_per_second)
     return Cost(seconds * fraction, seconds / tiles)
 
@@ -98,6 +107,8 @@ def on_device(
     upload = max(feeding, up_bytes / link.upload_bytes_per_second)
     download = max(draining, down_bytes / link.download_bytes_per_second)
     compute = tiles * share.k * _seconds_per_k(problem, engine, blocking)
+    passed_bytes = up_bytes + (down_bytes if blocking.levels else 0)
+    compute += passed_bytes * _seconds_per_byte(problem, engine, blocking.levels)
 
     # The first two blocks, the last launch and the last tile overlap with nothing.
     first = upload * min(1.0, 2 / max(blocks, 1))
@@ -141,7 +152,7 @@ def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float,
     shape, (down, across) = blocking.shape, blocking.group or share.grid
 
     def side(operand: Side, strips: float, rows: int, passes: int) -> tuple[float, float]:
-        if operand.stacked:
+        if operand.stacked or problem.count == 1:
             strips, rows = strips * share.stacks, rows * shape.count
         size = strips * rows * share.k * problem.itemsize
         if operand.kept:  # what fits beside the tiles is there already
@@ -161,9 +172,25 @@ def _seconds_per_k(problem: Problem, engine: Accelerator, blocking: Blocking) ->
     """The kernel's time for one tile, over the tile's depth."""
     kernel = next(each for each in engine.kernels(problem) if each.name == blocking.kernel)
     edge = formats.STRIP if engine.profile.kind == "cpu" else formats.SLAB_ROWS
-    shape = blocking.shape
-    rows, columns = (formats.round_up(x * problem.parts, edge) for x in (shape.rows, shape.columns))
-    entries = shape.count * rows * columns
+    shape, levels = blocking.shape, blocking.levels
+    rows, columns = (
+        formats.round_up(winograd.halved(x, levels) * problem.parts, edge)
+        for x in (shape.rows, shape.columns)
+    )
+    entries, depth = (
+        7**levels * shape.count * rows * columns,
+        winograd.halved(blocking.depth, levels),
+    )
     # A launch runs like the cube that has as many work-groups, or as much work if that is less.
-    size = min(math.sqrt(entries), (entries * blocking.depth) ** (1 / 3))
-    return 2 * entries / rate_at(kernel.rates, size)
+    size = min(math.sqrt(entries), (entries * depth) ** (1 / 3))
+    return 2 * entries / 2**levels / rate_at(kernel.rates, size)
+
+
+def _seconds_per_byte(problem: Problem, engine: Accelerator, levels: int) -> float:
+    """The device's passes over a block or a tile: each reads one form and writes the next."""
+    portable = engine.kernels(replace(problem, dtype="float32"))[-1:] or engine.kernels(problem)
+    bandwidth = portable[0].rates[-1].flops_per_second / _FLOPS_PER_BYTE
+    passes = (
+        sum((7 / 4) ** level * (1 + 7 / 4) for level in range(levels)) + 2.5 * (7 / 4) ** levels
+    )
+    return passes / bandwidth

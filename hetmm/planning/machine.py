@@ -15,6 +15,7 @@ SMALLEST_MEMORY_BYTES = 64 << 10
 """The smallest tiles and panels of every type fit in this."""
 
 BLAS_SCRATCH_BYTES = 256 << 20
+WINOGRAD_SCRATCH_BYTES = 2 << 30
 
 # A device that shares the host's memory gains little from more, and the host would lose it.
 _SHARED_MEMORY_BYTES = 1 << 30
@@ -60,3 +61,4 @@ class Machine:
     k0: int | None = None
     k1: int | None = None
     recursion_point: int | None = None
+    winograd: int | str = 0

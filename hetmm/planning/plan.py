@@ -80,7 +80,8 @@ def _totals(blueprint: Blueprint) -> Iterator[str]:
     for index, (name, blocking) in enumerate(tiling.blockings.items()):
         share = tiling.speeds[name] / sum(tiling.speeds.values())
         kernel = "" if name == BLAS else f", {blocking.kernel} kernel"
-        yield f"{'' if index else 'Engines':11}{name}: {share:.0%}{kernel}"
+        levels = f", Winograd levels: {blocking.levels}" if blocking.levels else ""
+        yield f"{'' if index else 'Engines':11}{name}: {share:.0%}{kernel}{levels}"
 
 
 def _tree(blueprint: Blueprint) -> Iterator[str]:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetmm.errors import DeviceError
-from hetmm.planning import tiling
+from hetmm.planning import tiling, winograd
 from hetmm.planning.blueprint import Blueprint, Cuts
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, divide_under, halves
 from hetmm.planning.tiling import Tiling
 
-# More engines must be predicted this much faster to be chosen, since the model is only so exact.
+# A rival must be predicted this much faster to be chosen, since the model is only so exact.
 _WORTH_A_DEVICE = 0.9
 _WORTH_ANOTHER_DEVICE = 0.97
 _WORTH_THE_CPU = 0.9
+_WORTH_A_LEVEL = 0.96
 
 _LARGEST_THRESHOLD = 1 << 17
 
@@ -70,6 +72,22 @@ class Planner:
 
 def plan(machine: Machine, problem: Problem) -> Blueprint:
     """Plan a product with no empty dimension."""
+    if not machine.winograd or problem.symmetric or problem.real_dtype is None:
+        return _plan(machine, problem)
+    wanted = winograd.MOST_AUTO_LEVELS if machine.winograd == "auto" else int(machine.winograd)
+    most = winograd.usable_levels(wanted, problem.m, problem.n, problem.k)
+    best = _plan(machine, problem)
+    for levels in range(1, most + 1) if machine.winograd == "auto" else range(most, 0, -1):
+        with contextlib.suppress(DeviceError):  # the products of so many levels do not fit
+            deeper = _plan(machine, replace(problem, levels=levels))
+            if machine.winograd != "auto":
+                return deeper
+            if deeper.tiling.seconds < _WORTH_A_LEVEL * best.tiling.seconds:
+                best = deeper
+    return best
+
+
+def _plan(machine: Machine, problem: Problem) -> Blueprint:
     devices = _able(machine, problem)
     whole = Cuts((range(problem.m),), (range(problem.n),), (range(problem.k),))
     levels = [whole, *_quadrants(whole, machine.recursion_point)]

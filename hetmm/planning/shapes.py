@@ -41,6 +41,8 @@ class Problem:
     """BLAS can work on the arrays as they lie, with no copies."""
     stackable: bool = True
     """Several products may share a tile. They may not if they are all the same product."""
+    levels: int = 0
+    """Of Winograd's recursion. The planner sets this."""
     left: Side = Side()
     right: Side = Side()
 

@@ -138,7 +138,7 @@ def _shape(problem: Problem, leaf: tuple[int, int, int], edge: int, elongation: 
     rows = _piece(m, min(edge * edge // min(n, edge), elongation * edge))
     columns = _piece(n, min(edge * edge // min(m, edge), elongation * edge))
     count = 1
-    if problem.stackable and (rows, columns) == (problem.m, problem.n):
+    if problem.stackable and not problem.levels and (rows, columns) == (problem.m, problem.n):
         count = _piece(problem.count, max(1, edge * edge // max(m * n, m * k, n * k)))
     return TileShape(count, rows, columns)
 
@@ -158,9 +158,9 @@ def _parts(problem: Problem, machine: Machine, engines: int) -> int:
 
 
 def _blas_terms(problem: Problem, machine: Machine) -> float:
-    """The multiply-adds in the longest call."""
+    """The multiply-adds in the longest step. Winograd's recursion makes many calls of one."""
     rate = cost.blas_rate(machine.host, problem, math.inf)
-    return _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
+    return 8**problem.levels * _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
 
 
 def _fit_blas(

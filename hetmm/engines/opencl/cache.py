@@ -18,21 +18,31 @@ from hetmm.operands.product import Product
 from hetmm.planning.lowering import Task
 
 
+class Method(NamedTuple):
+    """A way to multiply: a kernel, under some levels of Winograd's recursion."""
+
+    kernel: Kernel
+    levels: int
+
+
 class Key(NamedTuple):
     strip: Hashable
     step: range
-    kernel: Kernel
-    """The one that was wanted. The entry is for the portable one if the guard refused the block."""
-    parts: int
+    method: Method
+    """The one that was wanted. The entry is for the plain one if a guard refused the block."""
+    form: Hashable
+    """Whatever else makes two panels of one block differ."""
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
     slot: Slot
     panel: Panel
-    kernel: Kernel
-    ready: cl.Event
+    method: Method
+    largest: float
+    """The block's largest magnitude."""
     lease: Lease | None
+    ready: cl.Event = None
     last_round: int = 0
 
 
