@@ -18,8 +18,8 @@ import numpy.typing as npt
 from hetmm import hardware, options
 from hetmm.errors import DeviceWarning, EngineFault
 from hetmm.fleet import Fleet
-from hetmm.inventory import Inventory
-from hetmm.operands import arguments
+from hetmm.inventory import Allotment, Inventory
+from hetmm.operands import arguments, delegation
 from hetmm.operands.call import Call, summed_in
 from hetmm.operands.kept import Kept
 from hetmm.operands.product import Product
@@ -33,8 +33,6 @@ from hetmm.runtime.driver import Driver
 from hetmm.runtime.job import Job
 from hetmm.runtime.report import EngineReport, Report
 from hetmm.runtime.trace import Trace
-
-_BLAS_TYPES = frozenset(map(np.dtype, "fdFD"))
 
 
 class Scheduler:
@@ -55,6 +53,7 @@ class Scheduler:
             Where these three are not given, here or in the profile, the cost model decides.
         precision: `"highest"`, or `"high"`, which is faster on some GPUs but bounded only normwise.
         tensor_cores: If False, only the portable kernel runs.
+        winograd: Levels of Winograd's recursion, or `"auto"`: fewer flops, but a normwise bound.
         deterministic: If True, the same inputs, devices and profile give the same bits.
         profile: The name or path of a machine profile. `plan` then needs none of its hardware.
         progress: True for a bar, or a `callable(done_flops, total_flops)`, called on any thread.
@@ -72,6 +71,7 @@ class Scheduler:
         recursion_point: int | None = None,
         precision: str = "highest",
         tensor_cores: bool = True,
+        winograd: int | str = 0,
         deterministic: bool = False,
         profile: str | PathLike[str] | None = None,
         progress: bool | Callable[[int, int], object] = False,
@@ -95,8 +95,12 @@ class Scheduler:
             type(a) is type(b) is np.ndarray
             and a.ndim == b.ndim == 2
             and (volume := a.size * b.shape[1]) < self._router.direct_volume
-            and a.dtype is b.dtype in _BLAS_TYPES
-            and (volume < TINY_VOLUME or (a.flags.forc and b.flags.forc))
+            and a.dtype is b.dtype in delegation.BLAS_TYPES
+            and (
+                # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.
+                (volume < TINY_VOLUME and a.strides != b.strides[::-1])
+                or (a.flags.forc and b.flags.forc and a.flags.aligned)
+            )
             and (out is None or (type(out) is np.ndarray and out.base is None))
             and (precision is None or precision in options.PRECISIONS)
         ):
@@ -109,9 +113,10 @@ class Scheduler:
 
         precision = self._precision(precision)
         out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-        if self._left_to_numpy(a, b, out):
-            result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
-            self._last.call = time.perf_counter() - start, 2 * np.size(result) * np.shape(a)[-1]
+        a, b = (np.asarray(x) if type(x) in (list, tuple) else x for x in (a, b))
+        if delegation.suits_numpy(a, b, out, TINY_VOLUME, self._router.direct_volume):
+            result, flops = delegation.hand_over(a, b, out)
+            self._last.call = time.perf_counter() - start, flops
             return result
         call = Call.matmul(a, b, out)
         self._perform(call, precision, start)
@@ -157,11 +162,13 @@ class Scheduler:
 
         So is its `.T`. Do not change `a` until you `release()` it.
         """
+        if isinstance(a, Kept):
+            raise ValueError("this operand is already kept")
+        if delegation.overrides_numpy(a):
+            raise TypeError(f"a {type(a).__name__} has its own product: keep numpy.asarray(a)")
         matrix = arguments.Argument.of(a)
-        if matrix.lease or len(matrix.shape) != 2:
-            raise ValueError(
-                f"only a matrix that is not kept can be kept, not shape {matrix.shape}"
-            )
+        if len(matrix.shape) != 2:
+            raise ValueError(f"only a matrix can be kept, not shape {matrix.shape}")
         return Kept(matrix.data, self._fleet.tidy)
 
     @property
@@ -194,6 +201,14 @@ class Scheduler:
     ) -> None:
         self.close()
 
+    def _confine(self, allotment: Allotment) -> None:
+        """From now on use only this part of the machine. Devices that were started are let go."""
+        self._fleet.close()
+        self._inventory = Inventory(self._options, allotment)
+        self._fleet = Fleet(self._inventory)
+        self._router = Router(self._options, self._inventory, self._fleet)
+        weakref.finalize(self, self._fleet.close, cancel=True)
+
     def _perform(self, call: Call, precision: str, start: float) -> None:
         jobs: list[Job] = []
         try:
@@ -217,7 +232,7 @@ class Scheduler:
             if blueprint.engines != (BLAS,):
                 stack.enter_context(self._fleet.turn())
                 if self._fleet.dismissed:  # perhaps while this caller waited for its turn
-                    blueprint = self._router.planner().plan(product.problem)
+                    blueprint = self._router.when_warm(product.problem)
             job = Job(product, blueprint.tiling.parts, progress or None, bool(self._trace))
             jobs.append(job)
             if blueprint.engines != (BLAS,):
@@ -225,15 +240,6 @@ class Scheduler:
             Driver(job, blueprint, self._fleet, not self._options.deterministic).run()
         if product.problem.real_dtype and product.problem.flops >= 2 * TINY_VOLUME:
             self._router.spent_on_blas(time.perf_counter() - start)
-
-    def _left_to_numpy(self, a: Any, b: Any, out: Any) -> bool:
-        """Objects with their own idea of a product, tiny arrays, and types that no kernel has."""
-        if any(map(arguments.overrides_numpy, (a, b, out))):
-            return True
-        if not all(isinstance(x, np.ndarray) for x in (a, b, a if out is None else out)):
-            return False
-        tiny = 0 < a.size * b.size < self._router.direct_volume and a.size * b.size < TINY_VOLUME
-        return tiny or a.dtype.char in "OgG" or b.dtype.char in "OgG"
 
     def _precision(self, precision: str | None) -> str:
         return self._options.precision if precision is None else options.precision(precision)

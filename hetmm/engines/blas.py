@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from hetmm.engines.blas_winograd import Winograd
 from hetmm.engines.meter import MULTIPLY, PACK
 from hetmm.engines.protocol import Feed
+from hetmm.host import processor
 from hetmm.host.hands import Hands
+from hetmm.host.threads import Team
 from hetmm.operands.product import Source
 from hetmm.operands.stacks import suits_blas
 from hetmm.planning.machine import BLAS
@@ -28,16 +32,20 @@ class BlasEngine:
         return KERNEL
 
     def run(self, feed: Feed) -> None:
+        with contextlib.closing(Team(processor.blas_threads(), "hetmm-sum")) as team:
+            self._run(feed, _recursion(feed, team) if feed.blocking.levels else None)
+
+    def _run(self, feed: Feed, recursion: Winograd | None) -> None:
         hands = Hands()
         while task := feed.take():
             for tile in task.tiles:
                 steps, window = task.steps(feed.blocking.depth), feed.window(tile)
                 if window is not None and suits_blas(window, feed.product.dtype):
                     with feed.filling(tile, hands):
-                        _sum(feed, tile, steps, window, scratch_bytes=0)
+                        _sum(feed, tile, steps, window, 0, recursion)
                 else:
                     total = np.empty(tile.shape, feed.product.dtype)
-                    _sum(feed, tile, steps, total, scratch_bytes=total.nbytes)
+                    _sum(feed, tile, steps, total, total.nbytes, recursion)
                     feed.commit(tile, 0, total, hands)
                     del total
 
@@ -48,9 +56,26 @@ class BlasEngine:
         pass
 
 
+def _recursion(feed: Feed, team: Team) -> Winograd:
+    def leaf(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        feed.check()
+        np.matmul(a, b, out=out)
+        feed.meter.multiplied(a.size * b.shape[1] * feed.product.problem.flops_per_term)
+
+    blocking = feed.blocking
+    shape = blocking.shape.rows, blocking.shape.columns, blocking.depth
+    return Winograd(shape, feed.product.dtype, blocking.levels, leaf, team)
+
+
 def _sum(
-    feed: Feed, tile: Tile, steps: Iterable[range], total: np.ndarray, scratch_bytes: int
+    feed: Feed,
+    tile: Tile,
+    steps: Iterable[range],
+    total: np.ndarray,
+    scratch_bytes: int,
+    recursion: Winograd | None,
 ) -> None:
+    scratch_bytes += recursion.scratch.nbytes if recursion else 0
     product, meter, term = feed.product, feed.meter, total
     diagonal = product.problem.symmetric and tile.rows == tile.columns
     for index, step in enumerate(steps):
@@ -66,13 +91,17 @@ def _sum(
         meter.held(scratch_bytes + left_bytes + right_bytes)
         start = time.perf_counter()
         with np.errstate(all="ignore"):  # as silent as a device
-            np.matmul(left, right.swapaxes(1, 2), out=term)
+            if recursion:
+                recursion.multiply(left[0], right[0].T, term[0])
+            else:
+                np.matmul(left, right.swapaxes(1, 2), out=term)
             if index:
                 total += term
         del left, right
         meter.spent(MULTIPLY, start)
-        terms = Tile(tile.items, tile.rows, tile.columns, step).terms(diagonal)
-        meter.multiplied(terms * product.problem.flops_per_term)
+        if not recursion:
+            terms = Tile(tile.items, tile.rows, tile.columns, step).terms(diagonal)
+            meter.multiplied(terms * product.problem.flops_per_term)
 
 
 def _block(
@@ -85,6 +114,13 @@ def _block(
     start = time.perf_counter()
     block = source.stack.read(items, rows, step)
     if not suits_blas(block, dtype):
-        block = block.astype(dtype, order="K" if all(block.strides[1:]) else "C")
+        block = _dense(block, dtype)
     feed.meter.spent(PACK, start)
     return block, block.nbytes
+
+
+def _dense(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy, matrix after matrix, each by rows or by columns as it is quicker to read."""
+    if 0 < abs(block.strides[1]) < abs(block.strides[2]):
+        return block.swapaxes(1, 2).astype(dtype, order="C").swapaxes(1, 2)
+    return block.astype(dtype, order="C")

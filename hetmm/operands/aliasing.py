@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from typing import Any
 
 import numpy as np
 
+from hetmm.operands import stores
 from hetmm.operands.arguments import Argument
 
 _OVERLAP_SEARCH_STEPS: Any = 10_000
@@ -17,7 +19,7 @@ def may_overlap(out: Any, operand: Any) -> bool:
     if isinstance(out, np.ndarray) != isinstance(operand, np.ndarray):
         return False
     if not isinstance(out, np.ndarray):
-        return _identity(out) == _identity(operand)
+        return stores.identity(out) == stores.identity(operand)
     first, second = mapping_of(out), mapping_of(operand)
     if first is not None and second is not None and first is not second:
         return _same_bytes_of_a_file(first, second)
@@ -38,21 +40,18 @@ def same_matrices(first: Argument, second: Argument) -> bool:
 
 def mapping_of(array: np.ndarray) -> np.memmap | None:
     """The memory map of which this array is a view, if any."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array if isinstance(array, np.memmap) and array.filename else None
+    owner: Any = array
+    while (base := getattr(owner, "base", None)) is not None and not isinstance(base, mmap.mmap):
+        owner = base
+    return owner if isinstance(owner, np.memmap) and base is not None else None
 
 
 def _same_bytes_of_a_file(first: np.memmap, second: np.memmap) -> bool:
-    apart = max(first.offset, second.offset) >= min(x.offset + x.nbytes for x in (first, second))
+    if max(first.offset, second.offset) >= min(x.offset + x.nbytes for x in (first, second)):
+        return False
+    if not (first.filename and second.filename):
+        return True
     try:
-        return not apart and os.path.samefile(str(first.filename), str(second.filename))
+        return os.path.samefile(first.filename, second.filename)
     except OSError:  # deleted or renamed since it was mapped
-        return first.filename == second.filename
-
-
-def _identity(store: Any) -> object:
-    """Equal for two handles on one HDF5 dataset or one Zarr array."""
-    if hasattr(store, "store_path"):
-        return str(store.store_path)
-    return store.id if type(store).__module__.startswith("h5py") else id(store)
+        return True

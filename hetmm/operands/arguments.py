@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hetmm.operands.kept import Kept, Lease
+from hetmm.operands.stores import is_store, with_axes
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Argument:
             if value._lease.released:
                 raise ValueError("this kept operand was released: call Scheduler.keep again")
             return cls(value._matrix, value._transpose_of is not None, value._lease)
-        return cls(value if is_store(value) and len(value.shape) > 1 else np.asarray(value))
+        return cls(value if is_store(value) else np.asarray(value))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +50,7 @@ class Argument:
 
     def with_axis(self, axis: int) -> Argument:
         """A vector as a matrix."""
-        return replace(self, data=np.expand_dims(self.data, axis))
+        return replace(self, data=with_axes(self.data, (axis,)))
 
 
 @dataclass(frozen=True)
@@ -58,27 +60,6 @@ class Shapes:
     n: int
     k: int
     result: tuple[int, ...]
-
-
-def is_store(value: Any) -> bool:
-    """Whether this is something like an HDF5 dataset, which must not be converted whole."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        return False
-    if not all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__")):
-        return False
-    try:
-        np.dtype(value.dtype)
-    except TypeError:
-        return False
-    return True
-
-
-def overrides_numpy(value: Any) -> bool:
-    """Whether this object defines for itself what `numpy.matmul` means."""
-    ours = np.ndarray.__array_ufunc__
-    if getattr(type(value), "__array_ufunc__", ours) is not ours:
-        return True
-    return isinstance(value, np.ndarray) and hasattr(value, "mask")
 
 
 def check_shapes(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...] | None) -> Shapes:
@@ -115,9 +96,24 @@ def check_output(out: Any, name: str) -> None:
         raise ValueError(f"{name} is read-only")
 
 
+def padded_output(out: Any, a: tuple[int, ...], b: tuple[int, ...]) -> Any:
+    """NumPy lets `out` lack the product's leading axes of length 1. This view has them."""
+    shape = check_shapes(a, b, None).result
+    if isinstance(out, np.ndarray) and (1,) * (len(shape) - out.ndim) + out.shape == shape:
+        return np.asarray(out).reshape(shape)
+    return out
+
+
 def result_dtype(a: np.dtype, b: np.dtype, out: np.dtype | None) -> np.dtype:
     """The type of the product. NumPy raises if there is none, or `out` cannot take it."""
     return np.matmul.resolve_dtypes((a, b, out))[2]
+
+
+def widest_dtype(a: np.dtype, b: np.dtype, c: np.dtype) -> np.dtype:
+    """The type in which `gemm` works: the widest of the three."""
+    widest = np.result_type(result_dtype(a, b, c), c)
+    # No integer type holds both uint64 and a signed one, and a float would lose their last bits.
+    return np.dtype(np.int64) if c.kind == "i" and widest.kind == "f" else widest
 
 
 def check_scalar(value: Any, name: str, dtype: np.dtype) -> Any:
@@ -129,22 +125,27 @@ def check_scalar(value: Any, name: str, dtype: np.dtype) -> Any:
     number: Any = value
     if dtype.kind in "cO":
         return dtype.type(number)
-    if number.imag == 0 and (dtype.kind == "f" or number.real % 1 == 0):
+    if number.imag == 0 and dtype.kind == "f":
         with np.errstate(over="ignore"):
-            return np.array(number.real if dtype.kind == "f" else int(number.real)).astype(dtype)[
-                ()
-            ]
+            return dtype.type(number.real)
+    if number.imag == 0 and math.isfinite(number.real) and number.real % 1 == 0:
+        return np.uint64(int(number.real) % 2**64).astype(dtype)  # it wraps, as the product does
     raise TypeError(f"{name}={value!r} cannot scale a product of type {dtype}")
 
 
 def wrap(result: np.ndarray, operands: tuple[Any, Any]) -> Any:
     """Give a new result the subclass that NumPy would, or make it a scalar."""
-    subclassed = [x for x in operands if isinstance(x, np.ndarray) and type(x) is not np.ndarray]
-    winner = max(subclassed, key=lambda x: x.__array_priority__, default=None)
-    if winner is None or (winner.__array_priority__ < 0 and len(subclassed) < 2):
+    wrappers = [x for x in operands if hasattr(x, "__array_wrap__")]
+    winner = max(wrappers, key=_priority, default=result)
+    if type(winner) is np.ndarray:
         return result if result.ndim else result[()]
     context = (np.matmul, operands, 0)
     try:
         return winner.__array_wrap__(result, context, result.ndim == 0)
     except TypeError:  # the signature before NumPy 2
         return winner.__array_wrap__(result, context)
+
+
+def _priority(operand: Any) -> tuple[float, bool]:
+    """A plain array loses a tie."""
+    return getattr(operand, "__array_priority__", 0.0), type(operand) is not np.ndarray

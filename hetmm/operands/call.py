@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+import os
 import tempfile
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hetmm.host.hands import Hands
-from hetmm.operands import aliasing, arguments
+from hetmm.operands import aliasing, arguments, stores
 from hetmm.operands.arguments import Argument, Shapes
 from hetmm.operands.destination import Destination
 from hetmm.operands.product import Product, Source
-from hetmm.operands.stacks import ArrayStack, stack_of, suits_blas
+from hetmm.operands.stacks import ArrayStack, Stack, stack_of, suits_blas
 from hetmm.planning.shapes import Problem, Side
 
 
@@ -38,25 +40,27 @@ class Call:
     alpha: Any = 1
     beta: Any = 0
     fresh: bool = False
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    """Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one."""
 
     @classmethod
     def matmul(cls, a: Any, b: Any, out: Any) -> Call:
         left, right = Argument.of(a), Argument.of(b)
+        out_dtype = out_shape = None
         if out is not None:
             arguments.check_output(out, "out")
-        out_dtype, out_shape = (None, None) if out is None else (out.dtype, tuple(out.shape))
-        dtype = arguments.result_dtype(left.dtype, right.dtype, out_dtype and np.dtype(out_dtype))
+            out = arguments.padded_output(out, left.shape, right.shape)
+            out_dtype, out_shape = np.dtype(out.dtype), tuple(out.shape)
+        dtype = arguments.result_dtype(left.dtype, right.dtype, out_dtype)
         shapes = arguments.check_shapes(left.shape, right.shape, out_shape)
         c = np.empty(shapes.result, dtype) if out is None else out
         return cls._of(left, right, c, shapes, dtype, fresh=out is None)
 
     @classmethod
     def gemm(cls, a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> Call:
-        """The product is summed in the widest of the three types."""
         left, right = Argument.of(a), Argument.of(b)
         arguments.check_output(c, "c")
-        c_dtype = np.dtype(c.dtype)
-        dtype = np.result_type(arguments.result_dtype(left.dtype, right.dtype, c_dtype), c_dtype)
+        dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
         shapes = arguments.check_shapes(left.shape, right.shape, tuple(c.shape))
         alpha = arguments.check_scalar(alpha, "alpha", summed_in(dtype))
         beta = arguments.check_scalar(beta, "beta", summed_in(dtype))
@@ -78,11 +82,7 @@ class Call:
         shapes, dtype = self.shapes, summed_in(self.dtype)
         if 0 in shapes.result:
             return
-        if self.vector_axes and not isinstance(self.c, np.ndarray):
-            self._perform_on_copy(multiply, precision)
-            return
-        c = np.asarray(self.c) if isinstance(self.c, np.ndarray) else self.c
-        c = np.expand_dims(c, self.vector_axes) if self.vector_axes else c
+        c = stores.with_axes(Argument.of(self.c).data, self.vector_axes)
         shape = (*shapes.batch, shapes.m, shapes.n)
         if shapes.k == 0 or self.alpha == 0:
             replace(self, alpha=1)._pour(np.broadcast_to(np.zeros((), dtype), shape), c)
@@ -93,14 +93,6 @@ class Call:
         else:
             multiply(self._product(c, precision))
 
-    def _perform_on_copy(self, multiply: Callable[[Product], None], precision: str) -> None:
-        """A store cannot be given more axes, but a vector's worth of it fits in memory."""
-        copy = np.empty(self.shapes.result, self.c.dtype)
-        if self.beta != 0:
-            copy[...] = self.c[...]
-        replace(self, c=copy).perform(multiply, precision)
-        self.c[...] = copy
-
     def _pour(self, product: np.ndarray, c: Any) -> None:
         shapes = self.shapes
         whole = Problem(shapes.m, shapes.n, shapes.k, count=math.prod(shapes.batch)).whole
@@ -108,9 +100,8 @@ class Call:
         destination.pour(whole, ArrayStack(product, shapes.batch), Hands())
 
     def _destination(self, c: Argument, symmetric: bool) -> Destination:
-        stack = stack_of(c.data, self.shapes.batch, c.transposed)
         dtype = summed_in(self.dtype)
-        return Destination(stack, dtype, self.dtype, self.alpha, self.beta, symmetric)
+        return Destination(self._stack(c), dtype, self.dtype, self.alpha, self.beta, symmetric)
 
     def _product(self, target: Any, precision: str) -> Product:
         left, right, c, shapes = self.a, self.b.T, Argument(target), self.shapes
@@ -135,8 +126,11 @@ class Call:
         return Product(problem, first, second, destination, target if self.fresh else None)
 
     def _source(self, operand: Argument, name: str) -> Source:
-        stack = stack_of(operand.data, self.shapes.batch, operand.transposed)
-        return Source(stack, operand.transposed if operand.lease else name, operand.lease)
+        key = operand.transposed if operand.lease else name
+        return Source(self._stack(operand), key, operand.lease)
+
+    def _stack(self, argument: Argument) -> Stack:
+        return stack_of(argument.data, self.shapes.batch, argument.transposed, self.turn)
 
 
 def _side(operand: Argument) -> Side:
@@ -156,4 +150,6 @@ def _temporary(shape: tuple[int, ...], dtype: np.dtype, on_disk: bool) -> np.nda
     if not on_disk or dtype.hasobject:
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a SIGBUS later
+            os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))

@@ -6,6 +6,7 @@ Items are numbered along the flattened stack. Blocks are 3-D: items, rows, colum
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Hashable, Iterator
 from typing import Any, Protocol
 
@@ -33,11 +34,13 @@ class Stack(Protocol):
         """Store a block that has no view."""
 
 
-def stack_of(matrices: Any, batch: tuple[int, ...], transposed: bool) -> Stack:
-    """`matrices`, broadcast to a stack of shape `batch`."""
+def stack_of(
+    matrices: Any, batch: tuple[int, ...], transposed: bool, turn: threading.Lock
+) -> Stack:
+    """`matrices`, broadcast to a stack of shape `batch`. A store is sliced only with `turn`."""
     if isinstance(matrices, np.ndarray):
         return ArrayStack(matrices.swapaxes(-1, -2) if transposed else matrices, batch)
-    return SlicedStack(matrices, batch, transposed)
+    return SlicedStack(matrices, batch, transposed, turn)
 
 
 class ArrayStack:
@@ -95,8 +98,11 @@ class ArrayStack:
 class SlicedStack:
     """Anything with `shape`, `dtype` and slicing, such as an HDF5 dataset or a Zarr array."""
 
-    def __init__(self, store: Any, batch: tuple[int, ...], transposed: bool) -> None:
+    def __init__(
+        self, store: Any, batch: tuple[int, ...], transposed: bool, turn: threading.Lock
+    ) -> None:
         self.dtype = np.dtype(store.dtype)
+        self._turn = turn
         self._store, self._batch, self._transposed = store, batch, transposed
         self._own_batch = tuple(store.shape[:-2])
         self.repeats = math.prod(self._own_batch) == 1
@@ -117,10 +123,12 @@ class SlicedStack:
         if self._transposed:
             rows, columns, block = columns, rows, block.swapaxes(1, 2)
         for index, matrix in zip(self._indices(items), block, strict=True):
-            self._store[(*index, as_slice(rows), as_slice(columns))] = matrix
+            with self._turn:
+                self._store[(*index, as_slice(rows), as_slice(columns))] = matrix
 
     def _read_one(self, index: tuple[int, ...], rows: range, columns: range) -> np.ndarray:
-        matrix = np.asarray(self._store[(*index, as_slice(rows), as_slice(columns))])
+        with self._turn:
+            matrix = np.asarray(self._store[(*index, as_slice(rows), as_slice(columns))])
         if matrix.shape != (len(rows), len(columns)):
             raise TypeError(
                 f"a {len(rows)} × {len(columns)} slice of {type(self._store).__name__} converts to "
@@ -144,6 +152,8 @@ def suits_blas(array: Any, dtype: np.dtype) -> bool:
         return False
     (rows, columns), (down, across) = array.shape[-2:], array.strides[-2:]
     size = array.itemsize
+    if down % size or across % size:
+        return False
     by_rows = (across == size or columns == 1) and (down >= columns * size or rows == 1)
     by_columns = (down == size or rows == 1) and (across >= rows * size or columns == 1)
     return bool(by_rows or by_columns)
