@@ -34,9 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=sys.stderr.isatty(),
         help="draw a progress bar (default: on a terminal)",
     )
+    parser.add_argument(
+        "--mpi", action="store_true", help="under mpiexec, share the rows among the ranks"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.mpi:
+        with _unwinding_on_sigterm():
+            _run_on_ranks(arguments)
+        return
     a, b = npy.read(arguments.a), npy.read(arguments.b)
     shape = check_shapes(a.shape, b.shape, out=None).result
     dtype = result_dtype(a.dtype, b.dtype, out=None)
@@ -54,6 +61,14 @@ def run(arguments: argparse.Namespace) -> None:
         f"{arguments.output}: {dtype} {shape} in {units.seconds(report.seconds)}, {rate} TFLOP/s",
         f"ran on {format_engines(report)}",
     )
+
+
+def _run_on_ranks(arguments: argparse.Namespace) -> None:
+    try:
+        from hetmm.cli import multiply_mpi
+    except ImportError as error:
+        raise ValueError(error) from error
+    multiply_mpi.run(arguments)
 
 
 @contextmanager

@@ -14,6 +14,9 @@ from hetmm.engines.meter import ACTIVITIES, Meter
 
 _OPENING, _CLOSING = b'{"displayTimeUnit": "ms", "traceEvents": [\n', b"\n]}\n"
 
+EXCHANGE, WAIT = "exchange", "wait"
+"""Of MPI: a panel is on its way; and the engines stand idle for it."""
+
 _CALLS = "calls"
 _TRACKS_PER_ROLE = 1000
 
@@ -61,7 +64,7 @@ class Trace:
         tracks = self._busy_until.setdefault((process, role), [])
         track = next((i for i, until in enumerate(tracks) if until <= start), len(tracks))
         pid = self._processes[process]
-        tid = (_CALLS, *ACTIVITIES).index(role) * _TRACKS_PER_ROLE + track
+        tid = (_CALLS, *ACTIVITIES, EXCHANGE, WAIT).index(role) * _TRACKS_PER_ROLE + track
         if track == len(tracks):
             yield _naming("thread_name", role, pid, tid)
         tracks[track : track + 1] = [stop]

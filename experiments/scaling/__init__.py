@@ -1,0 +1,1 @@
+"""Strong and weak scaling over MPI and Dask. Run `python -m experiments.scaling --help`."""

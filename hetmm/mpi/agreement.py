@@ -1,0 +1,47 @@
+"""Turns an error on one rank into an error on all, so that none is left waiting for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from mpi4py import MPI
+
+from hetmm.errors import DeviceError
+
+_Value = TypeVar("_Value")
+
+# An error travels as its kind and its text, since the error itself may not survive pickling.
+_KINDS = (ValueError, TypeError, MemoryError, OSError, DeviceError, KeyboardInterrupt)
+
+
+@contextmanager
+def together(comm: MPI.Intracomm) -> Iterator[None]:
+    """Every rank leaves this block normally, or every rank raises.
+
+    A rank that failed raises its own error. The others raise the lowest failed rank's.
+    """
+    try:
+        yield
+    except BaseException as error:
+        comm.allgather(_described(error, comm.rank))
+        raise
+    for failure in comm.allgather(None):
+        if failure is not None:
+            raise failure
+
+
+def gathered(comm: MPI.Intracomm, compute: Callable[[], _Value]) -> list[_Value]:
+    """What `compute` returns on each rank, unless it raises on any."""
+    with together(comm):
+        value = compute()
+    return comm.allgather(value)
+
+
+def _described(error: BaseException, rank: int) -> BaseException:
+    for kind in _KINDS:
+        if isinstance(error, kind):
+            return kind(f"on rank {rank}: {str(error) or type(error).__name__}")
+    kind_of_stop = KeyboardInterrupt if isinstance(error, SystemExit) else RuntimeError
+    return kind_of_stop(f"on rank {rank}: {type(error).__name__}: {error}")

@@ -1,0 +1,109 @@
+"""Brings each step's panels to the ranks that need them, by non-blocking collectives."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from hetmm.mpi.grid import Grid
+from hetmm.mpi.layout import Layout
+from hetmm.mpi.panels import Step
+from hetmm.operands.arguments import Argument
+from hetmm.planning.shapes import as_slice, overlap
+
+MESSAGE_BYTES = 1 << 30
+"""A larger panel goes as several messages. Before MPI 4, a count must be under 2³¹."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A matrix that each rank of `comm` is to have, and of which each has some rows so far."""
+
+    matrix: np.ndarray
+    comm: MPI.Intracomm
+    holdings: Sequence[range]
+    """Each rank's rows."""
+
+    def send(self) -> Iterator[MPI.Request]:
+        """Start the collectives that complete it on every rank."""
+        data = self.matrix.reshape(-1).view(np.uint8)
+        row_bytes = self.matrix.shape[1] * self.matrix.itemsize
+        held = [range(rows.start * row_bytes, rows.stop * row_bytes) for rows in self.holdings]
+        for start in range(0, len(data), MESSAGE_BYTES):
+            message = data[start : start + MESSAGE_BYTES]
+            counts = [len(overlap(part, range(start, start + len(message)))) for part in held]
+            if len(message) in counts:
+                yield self.comm.Ibcast(message, root=counts.index(len(message)))
+            else:
+                yield self.comm.Iallgatherv(MPI.IN_PLACE, (message, counts))
+
+
+class Exchange:
+    """This rank's parts of `"a"` and `"b"`, and room for two panels of each that travels."""
+
+    def __init__(self, a: Any, b: Any, grid: Grid, layout: Layout, steps: Sequence[Step]) -> None:
+        self._given, self._grid, self._layout = {"a": a, "b": b}, grid, layout
+        self._own = {name: Argument.of(operand) for name, operand in self._given.items()}
+        self._rows = len(layout.a.rows[grid.down.rank])
+        depth = max((len(step.inner) for step in steps), default=0)
+        width = max((len(step.columns) for step in steps), default=0)
+        self._buffers = {}
+        if grid.across.size > 1:
+            self._buffers["a"] = itertools.cycle(np.empty((2, self._rows * depth), layout.a.dtype))
+        if grid.down.size > 1:
+            self._buffers["b"] = itertools.cycle(np.empty((2, depth * width), layout.b.dtype))
+
+    def panels(self, step: Step) -> dict[str, Panel]:
+        """Unfilled panels of the operands that travel, in the memory of those of two steps ago."""
+        panels, depth = {}, len(step.inner)
+        if "a" in self._buffers:
+            rows = range(self._rows)
+            holdings = [rows if step.inner.start in x else range(0) for x in self._layout.a.columns]
+            panels["a"] = Panel(self._matrix("a", len(rows), depth), self._grid.across, holdings)
+        if "b" in self._buffers:
+            holdings = [_within(step.inner, held) for held in self._layout.b.rows]
+            matrix = self._matrix("b", depth, len(step.columns))
+            panels["b"] = Panel(matrix, self._grid.down, holdings)
+        return panels
+
+    def pack(self, step: Step, panels: dict[str, Panel]) -> None:
+        """Fill in this rank's rows of each panel."""
+        for name, panel in panels.items():
+            if panel.matrix.size and (rows := panel.holdings[panel.comm.rank]):
+                panel.matrix[as_slice(rows)] = _part(self._own[name], *self._held(name, step))
+
+    def operand(self, name: str, step: Step, panels: dict[str, Panel]) -> Any:
+        """What the step multiplies: a panel that has arrived, or else a part of this rank's own."""
+        if name in panels:
+            return panels[name].matrix
+        rows, columns = self._held(name, step)
+        if (len(rows), len(columns)) == self._own[name].shape:
+            return self._given[name]  # which may be kept, or a store
+        return _part(self._own[name], rows, columns)
+
+    def _held(self, name: str, step: Step) -> tuple[range, range]:
+        """The rows and columns of this rank's part that the step reads."""
+        if name == "a":
+            columns = self._layout.a.columns[self._grid.across.rank]
+            return range(self._rows), _within(columns, step.inner)
+        return _within(self._layout.b.rows[self._grid.down.rank], step.inner), step.columns
+
+    def _matrix(self, name: str, rows: int, columns: int) -> np.ndarray:
+        return next(self._buffers[name])[: rows * columns].reshape(rows, columns)
+
+
+def _within(span: range, other: range) -> range:
+    """What the two have in common, counted from the start of `span`."""
+    common = overlap(span, other)
+    return range(common.start - span.start, common.stop - span.start) if common else range(0)
+
+
+def _part(operand: Argument, rows: range, columns: range) -> np.ndarray:
+    if operand.transposed:
+        return _part(operand.T, columns, rows).T
+    return np.asarray(operand.data[as_slice(rows), as_slice(columns)])
