@@ -18,14 +18,14 @@ class Team:
     """Up to `size` threads, started on first use, that take calls from one queue."""
 
     def __init__(self, size: int, name: str) -> None:
-        self._size, self._name = size, name
+        self.size, self._name = size, name
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._hiring = threading.Lock()
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         with self._hiring:
-            if len(self._threads) < self._size:
+            if len(self._threads) < self.size:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._threads.append(thread)

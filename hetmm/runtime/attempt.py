@@ -23,7 +23,7 @@ _RETHINK_SECONDS = 0.005  # an idle engine looks again this often at whether ano
 class Attempt:
     def __init__(self, job: Job, lanes: Sequence[Lane], adaptive: bool) -> None:
         self.job, self.lanes = job, lanes
-        self.balancer = Balancer(lanes, job.product.problem.symmetric, adaptive)
+        self.balancer = Balancer(lanes, job.product.problem.symmetric, adaptive, job.terms_done)
         self.lock = threading.RLock()
         """Guards the balancer and the ledgers. Ctrl-C could leave a `with Condition` holding it."""
         self.changed = threading.Condition(self.lock)
@@ -72,6 +72,7 @@ class LaneFeed:
 
     def commit(self, tile: Tile, first_line: int, block: np.ndarray, hands: Hands) -> None:
         start = time.perf_counter()
+        self._begin_commit()
         with self._job.writing():
             self._job.destination(tile).write(tile.piece(first_line, block.shape), block, hands)
         self.meter.spent(UNPACK, start)
@@ -83,6 +84,7 @@ class LaneFeed:
     @contextmanager
     def filling(self, tile: Tile, hands: Hands) -> Iterator[None]:
         destination = self._job.destination(tile)
+        self._begin_commit()
         with self._job.writing():
             yield
             if destination.symmetric and (window := destination.window(tile)) is not None:
@@ -91,27 +93,35 @@ class LaneFeed:
 
     def decline(self, task: Task) -> None:
         with self._lock:
+            self.check()
             for tile in task.tiles:
                 del self._open[tile]
             self.declined += task.tiles
             self._balancer.dropped(self._lane.engine, task)
 
     def check(self) -> None:
-        if self._halted or self._job.cancelled:
+        if self._halted or self._job.cancelled or self._lane.engine in self._balancer.recalled:
             raise Stopped
 
     def halt(self) -> None:
         with self._lock:
             self._halted = True
-            self._balancer.retire(self._lane.engine)
+            self._balancer.stopped(self._lane.engine)
             self._changed.notify_all()
 
     def warn(self, message: str) -> None:
         self._job.warnings.append(message)
 
     def uncommitted(self) -> list[Tile]:
+        if self._lane.engine in self._balancer.recalled:
+            return self.declined
         rests = (rest for tile, (_, lines) in self._open.items() for rest in tile.after(lines))
         return [*self.declined, *rests]
+
+    def _begin_commit(self) -> None:
+        with self._lock:
+            self.check()
+            self._balancer.committing(self._lane.engine)
 
     def _committed(self, tile: Tile, lines: int) -> None:
         with self._lock:

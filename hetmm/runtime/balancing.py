@@ -6,7 +6,7 @@ It has no threads and no clock of its own: the caller gives the time.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from hetmm.planning.lowering import Lane, Task
@@ -14,6 +14,7 @@ from hetmm.planning.lowering import Lane, Task
 # An engine needs a few tasks in hand to keep its pipeline full, and one until its speed is known.
 _TASKS_IN_HAND = 3
 _MEMORY = 0.6  # the weight of an engine's past against its latest task
+_WORTH_A_RECALL = 0.7  # of the time that the late engine still needs, since both are estimates
 
 
 @dataclass
@@ -28,6 +29,10 @@ class _Runner:
     """When it began on the oldest task in hand."""
     terms_seen: float = 0.0
     seconds_seen: float = 0.0
+    settled_terms: float = 0.0
+    """Its count of terms done, less those of the tasks in hand."""
+    beyond_recall: bool = False
+    """Some of its work in hand may have reached C, or it has stopped."""
 
     def speed(self, now: float) -> float:
         """As measured or else as predicted, and no more than its current task still allows."""
@@ -50,10 +55,23 @@ class Balancer:
     """Engines work through their own lanes, then take from the end of a late one.
 
     An engine passes up any task, even its own, if the others would finish sooner without its help.
+
+    Where memory is short a task is a large group of tiles, and cutting it up would multiply the
+    uploads. So it is handed over whole, and *recalled* if an idle engine could redo it sooner.
     """
 
-    def __init__(self, lanes: Sequence[Lane], symmetric: bool, adaptive: bool) -> None:
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        symmetric: bool,
+        adaptive: bool,
+        terms_done: Callable[[str], float],
+    ) -> None:
+        """`terms_done` gives an engine's running count of multiply-adds."""
+        self.recalled: set[str] = set()
+        """The engines that have lost their tasks in hand. They must commit nothing more."""
         self._symmetric, self._adaptive = symmetric, adaptive and len(lanes) > 1
+        self._terms_done = terms_done
         self._runners = {
             lane.engine: _Runner(lane, deque(lane.tasks), sum(map(self._terms, lane.tasks)))
             for lane in lanes
@@ -66,6 +84,8 @@ class Balancer:
             return self._hand_over(runner, runner, 0, len(runner.waiting[0].tiles), now)
         if not self._adaptive or len(runner.in_hand) >= self._hand_size(runner):
             return None
+        if not (runner.waiting or runner.in_hand):
+            self._recall_for(runner, now)
         for owner in self._owners(runner, now):
             end = 0 if owner is runner else -1
             task = owner.waiting[end]
@@ -77,14 +97,24 @@ class Balancer:
         return None
 
     def might_get_more(self, engine: str) -> bool:
-        owners = self._runners.values() if self._adaptive else (self._runners[engine],)
-        return any(engine in task.engines for owner in owners for task in owner.waiting)
+        if not self._adaptive:
+            return bool(self._runners[engine].waiting)
+        return any(
+            any(engine in task.engines for task in owner.waiting) or _may_recall(engine, owner)
+            for owner in self._runners.values()
+        )
+
+    def committing(self, engine: str) -> None:
+        """It is about to write to C, so its work cannot be recalled until that task is finished."""
+        self._runners[engine].beyond_recall = True
 
     def finished(self, engine: str, task: Task, now: float) -> None:
         runner = self._runners[engine]
-        runner.terms_seen = _MEMORY * runner.terms_seen + runner.in_hand.pop(task)
+        terms = runner.in_hand.pop(task)
+        runner.settled_terms += terms
+        runner.terms_seen = _MEMORY * runner.terms_seen + terms
         runner.seconds_seen = _MEMORY * runner.seconds_seen + max(now - runner.since, 1e-9)
-        runner.since = now
+        runner.since, runner.beyond_recall = now, False
 
     def dropped(self, engine: str, task: Task) -> None:
         del self._runners[engine].in_hand[task]
@@ -92,6 +122,10 @@ class Balancer:
     def retire(self, engine: str) -> None:
         """It will take nothing more, so anyone may take what waits in its lane."""
         self._runners[engine].retired = True
+
+    def stopped(self, engine: str) -> None:
+        """It will finish nothing more either. What it has in hand is left to a later attempt."""
+        self._runners[engine].retired = self._runners[engine].beyond_recall = True
 
     def unclaimed(self) -> Iterator[Task]:
         for runner in self._runners.values():
@@ -101,6 +135,19 @@ class Balancer:
         if not runner.seconds_seen:
             return 1
         return _TASKS_IN_HAND if runner.lane.most_tiles == 1 else 2
+
+    def _recall_for(self, idle: _Runner, now: float) -> None:
+        for late in self._runners.values():
+            if not _may_recall(idle.lane.engine, late):
+                continue
+            terms = sum(late.in_hand.values())
+            done = self._terms_done(late.lane.engine) - late.settled_terms
+            needs = (now - late.since) * (terms - done) / done if done > 0 else 0.0
+            if idle.seconds_with(terms + late.waiting_terms, now) < _WORTH_A_RECALL * needs:
+                self.recalled.add(late.lane.engine)
+                late.waiting.extendleft(late.in_hand)
+                late.waiting_terms += terms
+                late.in_hand, late.retired = {}, True
 
     def _owners(self, runner: _Runner, now: float) -> list[_Runner]:
         """The lanes that it may take from: its own, or else the others', latest first."""
@@ -140,7 +187,7 @@ class Balancer:
         else:
             owner.waiting[end] = _part(whole, len(whole.tiles) - count, -1 - end)
         if not runner.in_hand:
-            runner.since = now
+            runner.since, runner.settled_terms = now, self._terms_done(runner.lane.engine)
         runner.started = True
         runner.in_hand[task] = self._terms(task)
         owner.waiting_terms -= runner.in_hand[task]
@@ -148,6 +195,16 @@ class Balancer:
 
     def _terms(self, task: Task) -> int:
         return sum(tile.terms(self._symmetric) for tile in task.tiles)
+
+
+def _may_recall(engine: str, owner: _Runner) -> bool:
+    """A lone tile is not recalled: its kernels are all queued, and would run anyway."""
+    return (
+        owner.lane.engine != engine
+        and not owner.beyond_recall
+        and any(len(task.tiles) > 1 for task in owner.in_hand)
+        and all(engine in task.engines for task in owner.in_hand)
+    )
 
 
 def _open_to_others(runner: _Runner) -> bool:

@@ -142,6 +142,6 @@ def _run(engine: Engine, feed: LaneFeed, job: Job) -> EngineFault | None:
 def _memory_to_retry_with(feed: LaneFeed) -> int:
     """Half of what it held, or of what one tile needs if it failed before it held that much."""
     blocking = feed.blocking
-    sizes = footprint(feed.product.problem, blocking.kernel, blocking.shape, blocking.depth)
+    sizes = footprint(feed.product.problem, blocking)
     wanted = min(blocking.memory_bytes, max(feed.meter.peak_bytes, sizes.total(1, 1, 1)))
     return max(wanted // 2, SMALLEST_MEMORY_BYTES)

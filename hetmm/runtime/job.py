@@ -19,7 +19,7 @@ from hetmm.runtime.progress import Progress, Tally
 
 
 class Stopped(Exception):
-    """Unwinds an engine whose job was cancelled, or that failed on another of its threads."""
+    """Unwinds an engine whose work was cancelled or recalled, or that failed on another thread."""
 
 
 class Job:
@@ -49,6 +49,9 @@ class Job:
             intervals: list | None = [] if self._tracing else None
             self.meters[engine.name] = Meter(engine.name, engine.kind, on_flops, intervals)
         return self.meters[engine.name]
+
+    def terms_done(self, engine: str) -> float:
+        return self.meters[engine].flops / self.product.problem.flops_per_term
 
     def destination(self, tile: Tile) -> Destination:
         return self._destinations[tile.part]

@@ -7,12 +7,13 @@ import functools
 import os
 import threading
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
 from hetmm.device import Device
-from hetmm.engines.opencl import kernels
+from hetmm.engines.opencl import driver_caches, kernels
 
 _lock = threading.Lock()
 _contexts: dict[int, cl.Context] = {}
@@ -53,23 +54,27 @@ def why_no_devices() -> str:
 
 
 @functools.cache
+@driver_caches.somewhere_to_compile()
 def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
     """The devices, GPUs first, and what went wrong on the way."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         return [], [f"No OpenCL driver was found ({error})"]
-    handles: dict[Hashable, cl.Device] = {}
+    found: dict[Hashable, tuple[Device, cl.Device]] = {}
     causes = []
-    for platform in platforms:
+    for number, platform in enumerate(platforms):
         try:
             for handle in platform.get_devices():
                 if handle.available and handle.compiler_available:
-                    handles.setdefault(_identity(handle), handle)
+                    found.setdefault(_identity(handle), (_describe(handle), handle))
+                else:
+                    causes.append(f"{handle.name} is unavailable or has no compiler")
         except cl.Error as error:
-            causes.append(f"The driver {platform.name!r} lists no device ({error})")
-    ordered = sorted(handles.values(), key=lambda each: (_simulated(each), _kind(each) == "cpu"))
-    return [(_describe(index, handle), handle) for index, handle in enumerate(ordered)], causes
+            causes.append(f"OpenCL platform {number} failed to list its devices ({error})")
+    ordered = sorted(found.values(), key=lambda each: (each[0].simulated, each[0].kind == "cpu"))
+    numbered = [(replace(device, index=i), handle) for i, (device, handle) in enumerate(ordered)]
+    return numbered, causes
 
 
 def _identity(handle: cl.Device) -> Hashable:
@@ -91,15 +96,11 @@ def _kind(handle: cl.Device) -> str:
     return "cpu" if handle.type & cl.device_type.CPU else "accelerator"
 
 
-def _simulated(handle: cl.Device) -> bool:
-    return "oclgrind" in handle.platform.name.lower()
-
-
-def _describe(index: int, handle: cl.Device) -> Device:
+def _describe(handle: cl.Device) -> Device:
     fp64 = "cl_khr_fp64" in handle.extensions
     uses = {"float32": (np.float32, "highest"), "float32-high": (np.float32, "high")}
     return Device(
-        index=index,
+        index=0,  # until the devices are sorted
         name=handle.name.strip(),
         kind=_kind(handle),
         memory_bytes=handle.global_mem_size,
@@ -112,7 +113,7 @@ def _describe(index: int, handle: cl.Device) -> Device:
         fp64=fp64,
         shares_host_memory=bool(handle.host_unified_memory),
         flushes_subnormals=not handle.single_fp_config & cl.device_fp_config.DENORM,
-        simulated=_simulated(handle),
+        simulated="oclgrind" in handle.platform.name.lower(),
         kernels={
             use: tuple(kernels.candidates(handle, np.dtype(dtype), precision))
             for use, (dtype, precision) in (

@@ -12,9 +12,10 @@ from hetmm.device import Device
 from hetmm.engines.opencl import discovery, events, pinned
 from hetmm.engines.opencl.cache import PanelCache
 from hetmm.engines.opencl.drain import Drain
-from hetmm.engines.opencl.feeder import Feeder, Rig
+from hetmm.engines.opencl.feeder import Feeder
 from hetmm.engines.opencl.links import MappedLink, StagedLink, profiled_queue
 from hetmm.engines.opencl.memory import Pool
+from hetmm.engines.opencl.rig import Rig
 from hetmm.engines.opencl.toolkit import Toolkit, Tools
 from hetmm.engines.protocol import Feed
 from hetmm.host.crew import Crew

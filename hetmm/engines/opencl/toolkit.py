@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from hetmm.engines.opencl import events, kernels
 from hetmm.engines.opencl.kernels.contract import Kernel
+from hetmm.engines.opencl.kernels.winograd import WinogradSums
 from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.planning.formats import PORTABLE
 from hetmm.planning.profiles import DeviceProfile
@@ -26,6 +27,7 @@ class Tools:
     portable: Kernel
     """Takes the blocks that `fast` cannot. It may be `fast` itself."""
     fold: kernels.Fold | None
+    sums: WinogradSums
 
 
 class Toolkit:
@@ -33,6 +35,7 @@ class Toolkit:
         self._queue, self._profile = queue, profile
         self._kernels: dict[tuple[str, np.dtype], Kernel] = {}
         self._folds: dict[np.dtype, kernels.Fold] = {}
+        self._sums: dict[np.dtype, WinogradSums] = {}
 
     def tools(self, dtype: np.dtype, name: str, warn: Callable[[str], None]) -> Tools:
         """Raises `EngineFault` if the portable kernel fails. Any other is replaced by that one."""
@@ -45,7 +48,8 @@ class Toolkit:
         if dtype.kind == "c" and real not in self._folds:
             self._folds[real] = kernels.Fold(self._queue.context, real)
         fold = self._folds[real] if dtype.kind == "c" else None
-        return Tools(self._kernels[name, real], portable, fold)
+        sums = self._sums.setdefault(real, WinogradSums(self._queue.context, real))
+        return Tools(self._kernels[name, real], portable, fold, sums)
 
     def _faster(
         self, name: str, real: np.dtype, portable: Kernel, warn: Callable[[str], None]
@@ -77,7 +81,5 @@ class Toolkit:
                 kernel = kernels.build(self._queue.context, name, real, parameters or None)
             except ValueError as error:
                 raise EngineFault(f"its profile does not suit it: {error}") from error
-            except cl.CompilerWarning as error:  # raised only where warnings are errors
-                raise EngineFault(f"kernel {name} drew a warning: {error}") from error
             kernels.self_check(self._queue, kernel, real)
         return kernel
