@@ -72,3 +72,11 @@ def _fresh_default_scheduler():
     yield
     if scheduler := functions._default.pop(None, None):
         scheduler.close()
+
+
+@pytest.fixture(params=["mapped", "staged"])
+def each_link(request):
+    """A device that is written through mapped buffers, then one behind the pinned ring."""
+    if request.param == "staged":
+        return request.getfixturevalue("discrete")
+    return request.getfixturevalue("pocl_pair")[0]

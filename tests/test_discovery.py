@@ -1,0 +1,88 @@
+"""Every device is listed once, and having none is no error."""
+
+import functools
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+from processes import Script
+
+import hetmm
+from hetmm.engines.opencl import discovery
+
+
+@pytest.fixture
+def listing(monkeypatch, pocl_pair):
+    """`listing(platforms)` is what `hetmm.devices()` gives where the loader has those."""
+
+    def devices(platforms):
+        with monkeypatch.context() as patch:
+            patch.setattr(cl, "get_platforms", lambda: platforms)
+            patch.setattr(discovery, "_survey", functools.cache(discovery._survey.__wrapped__))
+            return hetmm.devices()
+
+    return devices
+
+
+class Card:
+    """A device under a handle of its own, as a second driver would list it."""
+
+    def __init__(self, bus):
+        self._real = cl.get_platforms()[0].get_devices()[0]
+        self.int_ptr, self.extensions = id(self), "cl_nv_device_attribute_query"
+        self.pci_domain_id_nv, self.pci_bus_id_nv, self.pci_slot_id_nv = 0, bus, 0
+        self.compute_capability_major_nv, self.compute_capability_minor_nv = 7, 0
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+def platform_of(*devices):
+    return SimpleNamespace(get_devices=lambda: devices)
+
+
+def test_a_driver_listed_twice_adds_no_device(listing):
+    assert listing(cl.get_platforms() * 2) == hetmm.devices()
+
+
+def test_two_devices_of_one_name_stay_two(pocl_pair):
+    assert len({hetmm.devices()[index].name for index in pocl_pair}) == 1
+
+
+def test_cards_are_told_apart_by_their_address(listing):
+    assert len(listing([platform_of(Card(bus=1)), platform_of(Card(bus=1))])) == 1
+    assert len(listing([platform_of(Card(bus=1), Card(bus=2))])) == 2
+
+
+def test_a_broken_driver_hides_no_other(listing):
+    def fail():
+        raise cl.RuntimeError("the card has fallen off the bus")
+
+    broken = SimpleNamespace(name="broken", get_devices=fail)
+    assert listing([broken, *cl.get_platforms()]) == hetmm.devices()
+
+
+def test_a_device_that_answers_no_questions_hides_no_other(listing):
+    class Mute(Card):
+        @property
+        def global_mem_size(self):
+            raise cl.LogicError("invalid value")
+
+    assert listing([platform_of(Mute(bus=999)), *cl.get_platforms()]) == hetmm.devices()
+
+
+def test_with_no_platform_blas_answers_and_errors_say_why():
+    Script(
+        """
+        assert hetmm.devices() == []
+        assert not launches(hetmm.Scheduler(k0=0))
+        try:
+            launches(hetmm.Scheduler(use_cpu=False))
+        except hetmm.DeviceError as error:
+            assert "OCL_ICD_VENDORS=/missing" in str(error)
+        else:
+            raise AssertionError("it ran with no device")
+        """,
+        OCL_ICD_VENDORS="/missing",
+        OCL_ICD_FILENAMES=None,
+    ).assert_succeeds()
