@@ -35,7 +35,7 @@ _STYLE = {
     "lines.markersize": 4.5,
 }
 _DOTS_PER_INCH = 110
-_PALETTE_SIZE = 128
+_PALETTE_SIZE = 256
 
 
 def figure(
@@ -91,4 +91,4 @@ def save(drawn: Any, path: Path) -> None:
     pixels, size = FigureCanvasAgg(drawn).print_to_buffer()
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.quantize(_PALETTE_SIZE, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+    image.quantize(_PALETTE_SIZE, Image.Quantize.MEDIANCUT).save(path, optimize=True)

@@ -1,0 +1,112 @@
+"""Draw one call from a trace that `Scheduler(trace=...)` or `--trace` wrote.
+
+hetmm bench --trace trace.json
+python -m experiments.timeline trace.json --image timeline.png
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from experiments import plots
+from hetmm.engines.meter import ACTIVITIES
+
+Span = tuple[float, float]
+"""A start and a duration, in milliseconds."""
+
+_CALLS_PROCESS = 0
+_COLOURS = dict(
+    zip(
+        ACTIVITIES,
+        (plots.ORANGE, plots.SKY, plots.PURPLE, plots.GREEN, plots.BLUE, plots.RED),
+        strict=True,
+    )
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str
+    milliseconds: float
+    lanes: dict[tuple[str, str], list[Span]]
+    """By engine and activity, in the order of the pipeline."""
+
+
+def read_call(path: Path, index: int) -> Call:
+    events = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
+    engines = {x["pid"]: x["args"]["name"] for x in events if x["name"] == "process_name"}
+    spans = [event for event in events if event["ph"] == "X"]
+    calls = [span for span in spans if span["pid"] == _CALLS_PROCESS]
+    if not -len(calls) <= index < len(calls):
+        raise ValueError(f"there is no call {index} among its {len(calls)}")
+    call = calls[index]
+    work = [
+        span
+        for span in spans
+        if span["pid"] != _CALLS_PROCESS and 0 <= span["ts"] - call["ts"] <= call["dur"]
+    ]
+    lanes = defaultdict(list)
+    for span in sorted(work, key=lambda span: (span["pid"], ACTIVITIES.index(span["name"]))):
+        start, duration = (span["ts"] - call["ts"]) / 1e3, span["dur"] / 1e3
+        lanes[engines[span["pid"]], span["name"]].append((start, duration))
+    return Call(call["name"], call["dur"] / 1e3, dict(lanes))
+
+
+def busy_milliseconds(spans: Iterable[Span]) -> float:
+    """The time that any span covers."""
+    total, reached = 0.0, -math.inf
+    for start, duration in sorted(spans):
+        total += max(0.0, start + duration - max(start, reached))
+        reached = max(reached, start + duration)
+    return total
+
+
+def draw(call: Call) -> Any:
+    engines = list(dict.fromkeys(engine for engine, _ in call.lanes))
+    figure, (panel,) = plots.figure(
+        f"{call.label} in {call.milliseconds:.3g} ms, host to host",
+        f"Measured on {' + '.join(engines)}. On the right, the part of the call that each is busy.",
+        inches=(10, 1.5 + 0.32 * len(call.lanes)),
+    )
+    labels, shares = [], []
+    for lane, ((engine, activity), spans) in enumerate(call.lanes.items()):
+        style = {"facecolor": _COLOURS[activity], "edgecolor": "white", "linewidth": 0.3}
+        panel.broken_barh(spans, (lane - 0.38, 0.76), **style)
+        labels.append(f"{engine}: {activity}" if len(engines) > 1 else activity)
+        shares.append(f"{busy_milliseconds(spans) / call.milliseconds:.0%}")
+    panel.set(xlim=(0, call.milliseconds), xlabel="ms")
+    panel.set_yticks(range(len(labels)), labels)
+    panel.secondary_yaxis("right").set_ticks(range(len(shares)), shares)
+    panel.grid(False, axis="y")
+    panel.invert_yaxis()
+    return figure
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m experiments.timeline",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--call", type=int, default=-1, help="its index (default: -1, the last)")
+    parser.add_argument("--image", type=Path, default=plots.IMAGES / "timeline.png", metavar="PNG")
+    arguments = parser.parse_args(argv)
+    try:
+        call = read_call(arguments.trace, arguments.call)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot draw {arguments.trace}: {error}")
+    plots.save(draw(call), arguments.image)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,162 @@
+"""What the tuning experiments share: warm schedulers, inputs, and one fair way to compare."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+import hetmm
+from experiments.contest.stopwatch import Missing, Timing
+from experiments.logbook import Logbook, Row
+from hetmm.cli.output import format_engines
+from hetmm.cli.problem import Problem, Shape, let_blas_rest
+from hetmm.planning.machine import BLAS
+
+_SHORTEST_RUN_SECONDS = 0.005  # a briefer product is timed several at a go
+_HOPELESS = 2  # an entrant this many times slower than the best gets only `_FEWEST_ROUNDS`
+_FEWEST_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One way to compute a problem, with what is to be recorded beside its time."""
+
+    multiply: Callable[[], np.ndarray]
+    on_blas: bool
+    on_device: bool
+    details: Row = field(default_factory=dict)
+    ran_on: Callable[[], str] = str
+
+    @classmethod
+    def numpy(cls, problem: Problem) -> Entrant:
+        return cls(lambda: np.matmul(problem.a, problem.b, problem.out), True, False)
+
+    @classmethod
+    def planned(cls, scheduler: hetmm.Scheduler, problem: Problem, **details: Any) -> Entrant:
+        """A warm scheduler, which runs what it plans."""
+        plan = scheduler.plan(problem.shape.m, problem.shape.n, problem.shape.k)
+        engines = {name for leaf in plan.leaves for name in leaf.engines}
+        return cls(
+            lambda: scheduler.matmul(problem.a, problem.b, problem.out),
+            on_blas=BLAS in engines,
+            on_device=engines != {BLAS},
+            details={
+                "predicted_seconds": plan.predicted_seconds,
+                "leaves": len(plan.leaves),
+                "leaf_edge": max(max(leaf.m, leaf.n) for leaf in plan.leaves),
+                **details,
+            },
+            ran_on=lambda: format_engines(scheduler.report),
+        )
+
+
+class Bench(ExitStack):
+    """Keeps schedulers and square problems for the next experiment, since both are slow to make."""
+
+    def __init__(self, named: list[int] | None, scale: float, rounds: int, profile: str) -> None:
+        super().__init__()
+        self.named_devices = named
+        """As the user gave them; None for the default."""
+        self.scale, self.rounds, self.profile = scale, rounds, profile
+        self._schedulers: dict[str, hetmm.Scheduler] = {}
+        self._squares: dict[int, Problem] = {}
+        self._blas_is_spinning = False
+
+    @property
+    def devices(self) -> list[int]:
+        present = [x.index for x in hetmm.devices() if x.kind != "cpu" and not x.simulated]
+        chosen = present if self.named_devices is None else self.named_devices
+        if not chosen:
+            raise Missing("there is no GPU; name another OpenCL device with --devices")
+        return chosen
+
+    @property
+    def several_devices(self) -> list[int]:
+        """The devices, or the only one twice."""
+        return self.devices if len(self.devices) > 1 else 2 * self.devices
+
+    def size(self, full: int) -> int:
+        return max(2, round(full * self.scale))
+
+    def square(self, full: int) -> Problem:
+        n = self.size(full)
+        if n not in self._squares:
+            problem = Problem.gaussian(Shape(n, n, n))
+            # An `out` that owns its memory, as most callers' do: a view takes a longer path.
+            self._squares[n] = replace(problem, out=np.empty_like(problem.out))
+        return self._squares[n]
+
+    def scheduler(self, devices: list[int], *, copy: int = 0, **options: Any) -> hetmm.Scheduler:
+        """A warm one. Equal arguments give the same one, so `copy` is the way to get another."""
+        key = repr((devices, copy, sorted(x for x in options.items() if x[1] is not None)))
+        if key not in self._schedulers:
+            self._schedulers[key] = self.enter_context(hetmm.Scheduler(devices, **options))
+            self._schedulers[key].warm()
+        return self._schedulers[key]
+
+    def race(
+        self, problem: Problem, entrants: Mapping[str, Entrant], least_seconds: float = 0
+    ) -> Iterator[Row]:
+        """A row for each entrant. They take turns, so that the machine's drift falls on all.
+
+        Those that use only BLAS run in a heat of their own, since its threads spin for a while
+        after a product. A heat gets more rounds until it has lasted `least_seconds`.
+        """
+        for on_device in (True, False):
+            if heat := {name: x for name, x in entrants.items() if x.on_device == on_device}:
+                yield from self._heat(problem, heat, least_seconds * self.scale)
+
+    def _heat(
+        self, problem: Problem, entrants: Mapping[str, Entrant], least_seconds: float
+    ) -> Iterator[Row]:
+        warm_ups = {name: self._run(problem, entrant, 1) for name, entrant in entrants.items()}
+        errors = {name: error for name, (_, error) in warm_ups.items()}
+        calls = math.ceil(_SHORTEST_RUN_SECONDS / min(first for first, _ in warm_ups.values()))
+        runs: dict[str, list[float]] = {name: [] for name in entrants}
+        running, finished, deadline = list(entrants), 0, time.perf_counter() + least_seconds
+        while finished < self.rounds or time.perf_counter() < deadline:
+            for name in running:
+                seconds, error = self._run(problem, entrants[name], calls)
+                runs[name].append(seconds)
+                errors[name] = max(errors[name], error)
+            finished += 1
+            if finished >= _FEWEST_ROUNDS:
+                best = min(map(statistics.median, runs.values()))
+                running = [name for name in running if min(runs[name]) <= _HOPELESS * best]
+
+        shape = problem.shape
+        for name, entrant in entrants.items():
+            status = "ok" if errors[name] <= shape.tolerance else "wrong"
+            times, first = tuple(runs[name]), warm_ups[name][0]
+            timing = Timing(shape, status, times, errors[name], first, entrant.ran_on())
+            print(f"  {shape!s:<19}{name:<37}{timing}", flush=True)
+            sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
+            yield {"series": name, **sizes, **entrant.details, **timing.as_json()}
+
+    def _run(self, problem: Problem, entrant: Entrant, calls: int) -> tuple[float, float]:
+        """The seconds of one call, and the error of the last."""
+        if entrant.on_device and self._blas_is_spinning:
+            let_blas_rest()
+            entrant.multiply()  # the device has rested too
+        self._blas_is_spinning = entrant.on_blas
+        seconds, error = problem.attempt(lambda: [entrant.multiply() for _ in range(calls)][-1])
+        return seconds / calls, error
+
+
+def describe(devices: list[int]) -> Row:
+    """The row that says what an experiment ran on."""
+    names = [hetmm.devices()[index].name for index in devices]
+    if len(set(devices)) == 1 < len(devices):
+        return {"devices": f"one {names[0]} named twice, which the model takes for two devices"}
+    return {"devices": " + ".join(names) or "no device"}
+
+
+def caption(book: Logbook) -> str:
+    return f"Measured on {book.distinct('devices')[0]}.\nHost: {book.host}. float32, host to host."

@@ -1,0 +1,86 @@
+"""Each engine alone, the devices on a product each, and all on one product, over n."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from experiments import plots
+from experiments.logbook import Logbook, Row
+from experiments.tuning.bench import Bench, Entrant, caption, describe
+from hetmm.cli.problem import Problem, Shape
+
+_SIZES = (1024, 2048, 3000, 4096, 6000, 8192)
+_LARGEST_ON_BLAS = 4096
+_PAPERS_POLICY = {"k0": 400, "k1": 3000, "recursion_point": 6016}
+
+_ALONE, _APART, _TOGETHER = _GROUPS = (
+    "each engine alone",
+    "the devices on a product each",
+    "all on one product",
+)
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    devices = bench.several_devices
+    yield describe(devices)
+    alone = {f"device {index}": bench.scheduler([index], use_cpu=False) for index in devices}
+    papers = {name: bench.size(size) for name, size in _PAPERS_POLICY.items()}
+    together = {
+        "the model's choice": bench.scheduler(devices),
+        "always all devices": bench.scheduler(devices, use_cpu=False, k1=0),
+        "the paper's policy": bench.scheduler(devices, **papers),
+    }
+    for problem in map(bench.square, _SIZES):
+        entrants = {
+            name: Entrant.planned(scheduler, problem, group=group)
+            for group, schedulers in ((_ALONE, alone), (_TOGETHER, together))
+            for name, scheduler in schedulers.items()
+        }
+        yield from bench.race(problem, entrants)
+        yield from _independent_products(bench, problem.shape.n)
+    for problem in (bench.square(size) for size in _SIZES if size <= _LARGEST_ON_BLAS):
+        blas = Entrant.planned(bench.scheduler([]), problem, group=_ALONE)
+        yield from bench.race(problem, {"BLAS": blas})
+
+
+def _independent_products(bench: Bench, n: int) -> Iterator[Row]:
+    """Each device has its own scheduler and thread. The products are stacked, to be checked."""
+    devices = bench.several_devices
+    problem = Problem.gaussian(Shape(len(devices) * n, n, n))
+    schedulers = [
+        bench.scheduler([index], copy=devices[:place].count(index), use_cpu=False)
+        for place, index in enumerate(devices)
+    ]
+
+    def one(place: int) -> None:
+        rows = slice(place * n, (place + 1) * n)
+        schedulers[place].matmul(problem.a[rows], problem.b, problem.out[rows])
+
+    with ThreadPoolExecutor(len(devices)) as threads:
+
+        def every() -> np.ndarray:
+            list(threads.map(one, range(len(devices))))
+            return problem.out
+
+        entrant = Entrant(every, on_blas=False, on_device=True, details={"group": _APART})
+        yield from bench.race(problem, {f"{len(devices)} products at once": entrant})
+
+
+def draw(book: Logbook) -> Any:
+    title = "Engines alone, side by side and together"
+    figure, panels = plots.figure(title, caption(book), columns=3, inches=(11, 4.4), sharey=True)
+    for panel, group in zip(panels, _GROUPS, strict=True):
+        for name in book.distinct("series", group=group):
+            rows = book.where(series=name)
+            rates = [row["teraflops"] for row in rows]
+            panel.plot([row["n"] for row in rows], rates, "o-", label=name)
+        plots.size_axis(panel, book.distinct("n"))
+        panel.tick_params("x", rotation=45)
+        panel.set_title(group)
+        panel.legend(loc="upper left")
+    panels[0].set(ylabel="TFLOP/s in all", ylim=(0, None))
+    return figure

@@ -1,0 +1,113 @@
+"""Is the cost model good enough to plan by? Three checks, on square, tall, wide and long shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from experiments import plots
+from experiments.logbook import Logbook, Row, markdown
+from experiments.tuning.bench import Bench, Entrant, caption, describe
+from hetmm import units
+from hetmm.cli.problem import Problem, Shape
+
+_SQUARES = (4096, 8192, 12288)
+_OBLONGS = {"tall": (32768, 2048, 2048), "wide": (2048, 32768, 2048), "long k": (2048, 2048, 65536)}
+_POINTS = (2048, 4096, 8192)
+_LEAST_SECONDS = 0.5  # differences of 5% need more rounds than a sweep does
+_AUTOMATIC, _NO_CPU = "automatic", "automatic, no CPU"
+
+_TARGETS = {
+    "predicted ÷ measured": (0.8, 1.2),
+    "automatic ÷ best by hand": (0.0, 1.1),
+    "CPU allowed ÷ forbidden": (0.0, 1.05),
+}
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    devices = bench.devices
+    yield describe(devices)
+    schedulers = {
+        _AUTOMATIC: bench.scheduler(devices),
+        _NO_CPU: bench.scheduler(devices, use_cpu=False),
+        **{
+            f"recursion point {x}": bench.scheduler(devices, use_cpu=False, recursion_point=x)
+            for x in map(bench.size, _POINTS)
+        },
+    }
+    for kind, problem in _problems(bench):
+        case = f"{kind} {problem.shape}"
+        entrants = {name: Entrant.planned(x, problem, case=case) for name, x in schedulers.items()}
+        yield from bench.race(problem, entrants, _LEAST_SECONDS)
+
+
+def _problems(bench: Bench) -> Iterator[tuple[str, Problem]]:
+    for size in _SQUARES:
+        yield "square", bench.square(size)
+    for kind, sizes in _OBLONGS.items():
+        m, n, k = map(bench.size, sizes)
+        yield kind, Problem.gaussian(Shape(m, n, k))
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    case: str
+    automatic: Row
+    no_cpu: Row
+    by_hand: Row
+
+    @property
+    def ratios(self) -> tuple[float, float, float]:
+        """In the order of `_TARGETS`."""
+        seconds = self.automatic["seconds"]
+        return (
+            self.automatic["predicted_seconds"] / seconds,
+            seconds / self.by_hand["seconds"],
+            seconds / self.no_cpu["seconds"],
+        )
+
+
+def _verdicts(book: Logbook) -> Iterator[_Verdict]:
+    for case in book.distinct("case"):
+        rows = {row["series"]: row for row in book.where(case=case)}
+        automatic, no_cpu = rows.pop(_AUTOMATIC, None), rows.pop(_NO_CPU, None)
+        if automatic and no_cpu and rows:
+            yield _Verdict(case, automatic, no_cpu, min(rows.values(), key=lambda x: x["seconds"]))
+
+
+def tabulate(book: Logbook) -> str:
+    lines = [
+        (
+            verdict.case,
+            verdict.by_hand["series"],
+            units.seconds(verdict.automatic["seconds"]),
+            *(
+                f"{ratio:.2f}" if low <= ratio <= high else f"{ratio:.2f} (missed)"
+                for ratio, (low, high) in zip(verdict.ratios, _TARGETS.values(), strict=True)
+            ),
+        )
+        for verdict in _verdicts(book)
+    ]
+    return markdown(("m×n×k", "best by hand", "automatic", *_TARGETS), lines, text=2)
+
+
+def draw(book: Logbook) -> Any:
+    figure, panels = plots.figure(
+        "The cost model against the clock; the target is shaded",
+        caption(book),
+        columns=3,
+        inches=(10, 3.8),
+        sharey=True,
+    )
+    verdicts = list(_verdicts(book))
+    cases = [verdict.case for verdict in verdicts]
+    for index, (name, (low, high)) in enumerate(_TARGETS.items()):
+        panel, ratios = panels[index], [verdict.ratios[index] for verdict in verdicts]
+        colours = [plots.BLUE if low <= ratio <= high else plots.RED for ratio in ratios]
+        panel.axvspan(low, high, color=plots.GREEN, alpha=0.15, linewidth=0)
+        panel.axvline(1, color=plots.GREY, linewidth=1)
+        panel.scatter(ratios, cases, color=colours, zorder=3)
+        panel.set(title=name, xlim=(min([0.75, *ratios]) - 0.05, max([1.25, *ratios]) + 0.05))
+    panels[0].invert_yaxis()
+    return figure

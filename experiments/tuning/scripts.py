@@ -1,0 +1,92 @@
+"""Whole scripts in new processes, start-up included: one small product, and fifty larger ones.
+
+The caches on disk, numba's and the driver's, are as the experiments before this one left them.
+"""
+
+from __future__ import annotations
+
+import compileall
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hetmm
+from experiments import plots
+from experiments.logbook import Logbook, Row, markdown
+from experiments.tuning.bench import Bench
+from hetmm import units
+from hetmm.cli.problem import Shape, let_blas_rest
+
+_ROOT = Path(__file__).resolve().parents[2]
+_LIBRARIES = {"numpy": "NumPy", "hetmm": "hetmm"}
+_SCRIPTS = ((2048, 1, 3), (4096, 50, 1))
+"""The size, the products in a script, and the most times that it is run."""
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    environment = dict(os.environ)
+    if bench.named_devices is not None:
+        environment["HETMM_DEVICES"] = ",".join(map(str, bench.named_devices))
+    compileall.compile_dir(Path(hetmm.__file__).parent, quiet=2)  # as installing it would
+    let_blas_rest()
+    for size, products, runs in _SCRIPTS:
+        for _ in range(min(runs, bench.rounds)):
+            for library in _LIBRARIES:
+                yield _run(library, bench.size(size), products, environment)
+
+
+def _run(library: str, n: int, products: int, environment: dict[str, str]) -> Row:
+    command = [sys.executable, "-m", f"{__package__}.user_script", library, str(n), str(products)]
+    start = time.perf_counter()
+    output = subprocess.check_output(command, cwd=_ROOT, env=environment)
+    process_seconds = time.perf_counter() - start
+    figures = json.loads(output)
+    return {
+        "script": f"{products} at n = {n}",
+        "library": library,
+        "status": "ok" if figures["error"] <= Shape(n, n, n).tolerance else "wrong",
+        "process_seconds": process_seconds,
+        "library_seconds": figures["import_seconds"] + sum(figures["product_seconds"]),
+        **figures,
+    }
+
+
+def tabulate(book: Logbook) -> str:
+    lines = []
+    for script in book.distinct("script"):
+        runs = [book.where(script=script, library=library) for library in _LIBRARIES]
+        if not all(runs):
+            continue
+        for field, span in (
+            ("process_seconds", "the whole process"),
+            ("library_seconds", "the import and the products"),
+        ):
+            theirs, ours = (statistics.median(row[field] for row in rows) for rows in runs)
+            times = units.seconds(theirs), units.seconds(ours)
+            comparison = f"{ours - theirs:+.3f} s", f"{ours / theirs:.2f}"
+            lines.append((script, span, runs[-1][-1]["ended_on"], *times, *comparison))
+    headings = ("products", "timed", "hetmm ended on", *_LIBRARIES.values(), "difference", "ratio")
+    return markdown(headings, lines, text=3)
+
+
+def draw(book: Logbook) -> Any:
+    script = book.distinct("script")[-1]
+    figure, (panel,) = plots.figure(
+        f"A new process that does {script}",
+        f"Measured at default settings, from the library's import.\nHost: {book.host}. float32.",
+        inches=(7, 4),
+    )
+    for row in book.where(script=script):
+        elapsed = itertools.accumulate(row["product_seconds"], initial=row["import_seconds"])
+        label = f"{_LIBRARIES[row['library']]}, ending on {row['ended_on']}"
+        panel.plot(list(elapsed), ".-", label=label)
+    panel.set(xlabel="products done", ylabel="seconds", ylim=(0, None))
+    panel.legend()
+    return figure

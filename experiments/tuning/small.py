@@ -1,0 +1,129 @@
+"""What hetmm costs where it has little to gain: small products, a tiny one, and planning."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import timeit
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import hetmm
+from experiments import plots
+from experiments.contest.stopwatch import Missing
+from experiments.logbook import Logbook, Row, markdown
+from experiments.tuning import scaling
+from experiments.tuning.bench import Bench, Entrant, caption, describe
+from hetmm import units
+from hetmm.cli.output import format_engines
+from hetmm.cli.problem import Problem
+
+_SIZES = (256, 512, 1024, 2048, 4096)
+_NUMPY, _COLD, _WARM = "NumPy", "devices not yet started", "devices started"
+_LEAST_SPEED = 0.95
+_LEAST_SECONDS = 0.15
+
+_TINY_SIZE, _TINY_CALLS, _TINY_ROUNDS = 4, 1000, 15
+_PLANNED_SIZE, _PLANNED_DEVICES = 100_000, 8
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    try:
+        devices = bench.devices
+    except Missing:
+        devices = []
+    yield describe(devices)
+    for problem in map(bench.square, _SIZES):
+        with hetmm.Scheduler(bench.named_devices) as cold:
+            entrants = {
+                _NUMPY: Entrant.numpy(problem),
+                _COLD: _unstarted(cold, problem),
+                _WARM: Entrant.planned(bench.scheduler(devices), problem),
+            }
+            yield from bench.race(problem, entrants, _LEAST_SECONDS)
+    yield _tiny_product()
+    yield _planning(bench.profile)
+
+
+def _unstarted(scheduler: hetmm.Scheduler, problem: Problem) -> Entrant:
+    """Not `Entrant.planned`: asking for a plan would list the devices."""
+    return Entrant(
+        lambda: scheduler.matmul(problem.a, problem.b, problem.out),
+        on_blas=True,
+        on_device=False,
+        ran_on=lambda: format_engines(scheduler.report),
+    )
+
+
+def _tiny_product() -> Row:
+    a, b = np.random.default_rng(0).random((2, _TINY_SIZE, _TINY_SIZE), np.float32)
+    right = np.allclose(hetmm.matmul(a, b), a @ b)
+    ours, numpys = (timeit.Timer(partial(matmul, a, b)) for matmul in (hetmm.matmul, np.matmul))
+    added = [ours.timeit(_TINY_CALLS) - numpys.timeit(_TINY_CALLS) for _ in range(_TINY_ROUNDS)]
+    return {
+        "overhead": f"added to a {_TINY_SIZE}×{_TINY_SIZE} product",
+        "status": "ok" if right else "wrong",
+        "seconds": statistics.median(added) / _TINY_CALLS,
+        "target_seconds": 5e-6,
+    }
+
+
+def _planning(profile: str) -> Row:
+    def seconds() -> float:
+        scheduler = scaling.imagined(scaling.with_gpus(profile, _PLANNED_DEVICES))
+        start = time.perf_counter()
+        scheduler.plan(_PLANNED_SIZE, _PLANNED_SIZE, _PLANNED_SIZE)
+        return time.perf_counter() - start
+
+    return {
+        "overhead": f"planning n = {_PLANNED_SIZE:,} for {_PLANNED_DEVICES} devices",
+        "profile": profile,
+        "seconds": statistics.median(seconds() for _ in range(5)),
+        "target_seconds": 0.1,
+    }
+
+
+def _speeds(book: Logbook, series: str) -> dict[int, float]:
+    """As multiples of NumPy's, by size."""
+    return {
+        ours["n"]: theirs["seconds"] / ours["seconds"]
+        for theirs in book.where(series=_NUMPY)
+        for ours in book.where(series=series, n=theirs["n"])
+    }
+
+
+def tabulate(book: Logbook) -> str:
+    def cell(speed: float | None) -> str:
+        if speed is None:
+            return ""
+        return f"{speed:.2f}" if speed >= _LEAST_SPEED else f"{speed:.2f} (missed)"
+
+    cold, warm = _speeds(book, _COLD), _speeds(book, _WARM)
+    speeds = [
+        (row["n"], units.seconds(row["seconds"]), *(cell(x.get(row["n"])) for x in (cold, warm)))
+        for row in book.where(series=_NUMPY)
+    ]
+    overheads = [
+        (row["overhead"], units.seconds(row["seconds"]), units.seconds(row["target_seconds"]))
+        for row in book.where()
+        if "overhead" in row
+    ]
+    headings = ("n", _NUMPY, f"speed-up, {_COLD}", f"speed-up, {_WARM}")
+    return f"{markdown(headings, speeds)}\n\n{markdown(('', 'time', 'target'), overheads)}"
+
+
+def draw(book: Logbook) -> Any:
+    figure, (panel,) = plots.figure("Default settings against NumPy", caption(book), inches=(7, 4))
+    for series in (_WARM, _COLD):
+        speeds = sorted(_speeds(book, series).items())
+        panel.plot(*zip(*speeds, strict=True), "o-", label=series)
+    panel.axhline(_LEAST_SPEED, color=plots.GREY, ls=":", label=f"target: {_LEAST_SPEED}")
+    plots.size_axis(panel, book.distinct("n"))
+    panel.set_ylabel("speed ÷ NumPy's")
+    panel.set_ylim(bottom=min(0.5, 0.9 * panel.dataLim.y0), top=max(2.0, 1.2 * panel.dataLim.y1))
+    plots.log_scale(panel.yaxis)
+    panel.legend()
+    return figure
