@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -76,7 +77,12 @@ def confined(scheduler: Scheduler, allotment: Allotment) -> Iterator[None]:
         allotment = earlier
     elif allotment.processes > 1:
         scheduler._confine(allotment)
-    pools = ThreadpoolController().select(user_api="blas")
+    pools = _blas_pools()
     threads = min([allotment.cores, *(pool["num_threads"] for pool in pools.info())])
     with pools.limit(limits=threads):
         yield
+
+
+@functools.cache
+def _blas_pools() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

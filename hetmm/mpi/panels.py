@@ -13,6 +13,7 @@ from hetmm.mpi.layout import Layout
 from hetmm.planning.shapes import divide, divide_under, pieces_under
 
 PANEL_BYTES = 256 << 20
+"""A panel is larger only where a rank's block of C is, and then in proportion to that."""
 
 _FEWEST_PANELS = 4  # two are held at a time, and the first one's journey is not hidden
 _DEPTH_TO_WIDTH = 16  # 32768 × 2048 in float32, which is wide enough to fill a GPU
@@ -41,7 +42,7 @@ def steps(layout: Layout, grid_column: int) -> list[Step]:
         return [Step(span, columns) for span in spans]
     if len(b.rows) == 1:
         return [Step(range(k), columns)]
-    entries = min(entries, math.ceil(k * n / _FEWEST_PANELS))
+    entries = min(max(entries, m * n // 8), math.ceil(k * n / _FEWEST_PANELS))
     depth = min(k, entries, max(math.isqrt(_DEPTH_TO_WIDTH * entries), entries // n))
     strips = list(divide(columns, pieces_under(n, entries // depth)))
     return [Step(span, strip) for span in divide_under(range(k), depth) for strip in strips]
