@@ -43,16 +43,14 @@ class Call:
 def read_call(path: Path, index: int) -> Call:
     events = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
     engines = {x["pid"]: x["args"]["name"] for x in events if x["name"] == "process_name"}
-    spans = [event for event in events if event["ph"] == "X"]
-    calls = [span for span in spans if span["pid"] == _CALLS_PROCESS]
+    calls: list[list[dict[str, Any]]] = []
+    for span in (event for event in events if event["ph"] == "X"):
+        if span["pid"] == _CALLS_PROCESS:  # the file has each call, and then its work
+            calls.append([])
+        calls[-1].append(span)
     if not -len(calls) <= index < len(calls):
         raise ValueError(f"there is no call {index} among its {len(calls)}")
-    call = calls[index]
-    work = [
-        span
-        for span in spans
-        if span["pid"] != _CALLS_PROCESS and 0 <= span["ts"] - call["ts"] <= call["dur"]
-    ]
+    call, *work = calls[index]
     lanes = defaultdict(list)
     for span in sorted(work, key=lambda span: (span["pid"], ACTIVITIES.index(span["name"]))):
         start, duration = (span["ts"] - call["ts"]) / 1e3, span["dur"] / 1e3
@@ -102,7 +100,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     try:
         call = read_call(arguments.trace, arguments.call)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         parser.error(f"cannot draw {arguments.trace}: {error}")
     plots.save(draw(call), arguments.image)
     return 0

@@ -1,0 +1,93 @@
+"""The tuning experiments and the timeline, shrunk until they run anywhere."""
+
+import json
+
+import numpy as np
+import pytest
+
+import hetmm
+from experiments import timeline
+from experiments.logbook import Logbook
+from experiments.tuning import __main__ as tuning
+from experiments.tuning import bench, scaling
+from hetmm.planning import profile_files
+
+
+@pytest.fixture(autouse=True)
+def _no_resting(monkeypatch):
+    monkeypatch.setattr(bench, "let_blas_rest", lambda: None)
+
+
+def test_every_experiment_measures_then_replots(device, tmp_path):
+    folders = ["--results", str(tmp_path), "--images", str(tmp_path)]
+    flags = f"--devices {device} --scale {1 / 128} --rounds 1 --no-plot"
+
+    assert tuning.main([*flags.split(), *folders]) == 0
+    assert not list(tmp_path.glob("*.png"))
+    assert tuning.main(["--replot", *folders]) == 0
+
+    books = {name: Logbook.read(tmp_path / f"{name}.json") for name in tuning.EXPERIMENTS}
+    assert all((tmp_path / f"tuning-{name}.png").exists() for name in books)
+    assert "named twice" in books["k1"].distinct("devices")[0]
+    assert books["recursion"].distinct("leaves", memory_limit=None) == [1, 512, 64, 8]
+    assert all(row["simulated"] for row in books["scaling"].rows)
+    assert scaling.draw(books["scaling"]).get_suptitle().startswith("Simulated")
+
+
+def test_one_failure_spares_the_rest_and_keeps_its_rows(tmp_path, monkeypatch, capsys):
+    def broken(bench):
+        yield {"n": 1}
+        raise RuntimeError("out of memory")
+
+    def sound(bench):
+        yield {"n": 2}
+
+    experiments = {x.__name__: tuning.Experiment(x, draw=None) for x in (broken, sound)}
+    monkeypatch.setattr(tuning, "EXPERIMENTS", experiments)
+
+    assert tuning.main(["--results", str(tmp_path), "--no-plot"]) == 1
+    assert "out of memory" in capsys.readouterr().err
+    assert Logbook.read(tmp_path / "broken.json").rows == [{"n": 1}]
+    assert Logbook.read(tmp_path / "sound.json").rows == [{"n": 2}]
+
+
+def test_with_no_device_earlier_results_are_left_alone(tmp_path, capsys):
+    assert tuning.main(["k0", "--devices", "none", "--results", str(tmp_path)]) == 0
+    assert "skipped" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_entrant_cannot_pass_on_the_answer_before_it():
+    table = bench.Bench([], scale=1, rounds=1, profile="")
+    problem = table.square(20)
+    idle = bench.Entrant(lambda: problem.out, on_blas=True, on_device=False)
+    rows = table.race(problem, {"NumPy": bench.Entrant.numpy(problem), "idle": idle})
+    assert [row["status"] for row in rows] == ["ok", "wrong"]
+
+
+def test_simulation_ignores_the_devices_that_are_here(monkeypatch):
+    monkeypatch.setenv("HETMM_DEVICES", "")
+    plan = scaling.imagined(profile_files.find("a8-3850")).plan(6000, 6000, 6000)
+    assert len(plan.leaves[0].engines) == 2
+
+
+def test_the_timeline_draws_only_the_chosen_call(device, tmp_path):
+    trace, image = tmp_path / "trace.json", tmp_path / "timeline.png"
+    with hetmm.Scheduler([device], use_cpu=False, trace=trace) as scheduler:
+        for n in (40, 50):
+            scheduler.matmul(np.ones((n, n), "float32"), np.ones((n, n), "float32"))
+        launches = scheduler.report.engines[0].launches
+
+    call = timeline.read_call(trace, -1)
+    assert call.label == "50 × 50 × 50"
+    assert len(call.lanes[hetmm.devices()[device].name, "multiply"]) == launches
+    assert timeline.main([str(trace), "--image", str(image)]) == 0
+    assert image.exists()
+
+    trace.write_text(json.dumps({"traceEvents": []}))
+    with pytest.raises(SystemExit, match="2"):
+        timeline.main([str(trace), "--image", str(image)])
+
+
+def test_overlapping_spans_are_counted_once():
+    assert timeline.busy_milliseconds([(0, 4), (1, 1), (3, 2), (8, 1)]) == 6
