@@ -28,6 +28,7 @@ class Options:
     recursion_point: int | None
     precision: str
     tensor_cores: bool
+    winograd: int | str
     deterministic: bool
     profile: Profile | None
     progress: bool | Callable[[int, int], object]
@@ -43,7 +44,7 @@ class Options:
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
+    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -64,6 +65,12 @@ def _flag(value: Any, name: str) -> bool:
 
 def _threshold(value: Any, name: str) -> int | None:
     return None if value is None else whole_number(value, name, int(name == "recursion_point"))
+
+
+def _winograd(value: Any, name: str) -> int | str:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f"{name} must be a number of levels or 'auto', not {value!r}")
+    return value if isinstance(value, str) else whole_number(value, name)
 
 
 def _devices(value: Any, name: str) -> tuple[int, ...] | None:
@@ -110,7 +117,8 @@ def _trace(value: Any, name: str) -> Path | None:
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{name} must be a path, not {value!r}")
     path = Path(value).absolute()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not (path.parent.is_dir() and writable):
         raise ValueError(f"{name}: cannot write a file at {value}")
     return path
 
@@ -124,6 +132,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "recursion_point": _threshold,
     "precision": precision,
     "tensor_cores": _flag,
+    "winograd": _winograd,
     "deterministic": _flag,
     "profile": _profile,
     "progress": _progress,

@@ -136,6 +136,8 @@ def check_scalar(value: Any, name: str, dtype: np.dtype) -> Any:
 def wrap(result: np.ndarray, operands: tuple[Any, Any]) -> Any:
     """Give a new result the subclass that NumPy would, or make it a scalar."""
     wrappers = [x for x in operands if hasattr(x, "__array_wrap__")]
+    if np.__version__.startswith("1."):  # where a plain array always loses
+        wrappers = [x for x in wrappers if type(x) is not np.ndarray]
     winner = max(wrappers, key=_priority, default=result)
     if type(winner) is np.ndarray:
         return result if result.ndim else result[()]

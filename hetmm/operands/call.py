@@ -20,6 +20,8 @@ from hetmm.operands.product import Product, Source
 from hetmm.operands.stacks import ArrayStack, Stack, stack_of, suits_blas
 from hetmm.planning.shapes import Problem, Side
 
+_WORTH_A_TILE = 256 * 256  # entries: copying fewer costs less than a tile of their own
+
 
 def summed_in(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
@@ -44,7 +46,7 @@ class Call:
     """Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one."""
 
     @classmethod
-    def matmul(cls, a: Any, b: Any, out: Any) -> Call:
+    def matmul(cls, a: Any, b: Any, out: Any, empty: Callable[..., np.ndarray] = np.empty) -> Call:
         left, right = Argument.of(a), Argument.of(b)
         out_dtype = out_shape = None
         if out is not None:
@@ -53,7 +55,7 @@ class Call:
             out_dtype, out_shape = np.dtype(out.dtype), tuple(out.shape)
         dtype = arguments.result_dtype(left.dtype, right.dtype, out_dtype)
         shapes = arguments.check_shapes(left.shape, right.shape, out_shape)
-        c = np.empty(shapes.result, dtype) if out is None else out
+        c = empty(shapes.result, dtype) if out is None else out
         return cls._of(left, right, c, shapes, dtype, fresh=out is None)
 
     @classmethod
@@ -72,9 +74,9 @@ class Call:
     ) -> Call:
         axes: tuple[int, ...] = ()
         if len(a.shape) == 1:
-            a, axes = a.with_axis(0), (*axes, -2)
+            a, axes = a.with_axis(-2), (*axes, -2)
         if len(b.shape) == 1:
-            b, axes = b.with_axis(1), (*axes, -1)
+            b, axes = b.with_axis(-1), (*axes, -1)
         return cls(a, b, c, shapes, dtype, axes, **rest)
 
     def perform(self, multiply: Callable[[Product], None], precision: str) -> None:
@@ -113,13 +115,14 @@ class Call:
         dtype = destination.dtype
         first = self._source(left, "left")
         second = first if symmetric else self._source(right, "right")
-        count = math.prod(shapes.batch)
+        count, all_alike = math.prod(shapes.batch), first.stack.repeats and second.stack.repeats
         problem = Problem(
             *(m, n, shapes.k, dtype.name, dtype.itemsize, count, precision),
             symmetric=symmetric,
             in_place=destination.plain
             and all(suits_blas(x.array, dtype) for x in (left, right, c)),
-            stackable=count == 1 or not (first.stack.repeats and second.stack.repeats),
+            stackable=count == 1
+            or not (all_alike or any(_recurs(x, count) for x in (left, right))),
             left=_side(left),
             right=_side(right),
         )
@@ -135,6 +138,12 @@ class Call:
 
 def _side(operand: Argument) -> Side:
     return Side(stacked=math.prod(operand.shape[:-2]) > 1, kept=operand.lease is not None)
+
+
+def _recurs(operand: Argument, count: int) -> bool:
+    """Whether a tile of several products would gather many copies of the same large matrices."""
+    *stack, rows, columns = operand.shape
+    return 1 < math.prod(stack) < count and rows * columns >= _WORTH_A_TILE
 
 
 def _by_columns(array: np.ndarray) -> bool:

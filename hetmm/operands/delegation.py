@@ -9,6 +9,7 @@ import numpy as np
 from hetmm.operands.aliasing import mapping_of
 from hetmm.operands.arguments import Argument
 from hetmm.operands.kept import Kept
+from hetmm.operands.stacks import suits_blas
 
 BLAS_TYPES = frozenset(map(np.dtype, "fdFD"))
 
@@ -40,6 +41,11 @@ def suits_numpy(a: Any, b: Any, out: Any, tiny_volume: int, direct_volume: int) 
     if volume < tiny_volume:
         return not _might_lose_symmetry(a, b)
     return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == a.dtype for x in given)
+
+
+def is_simple_view(out: np.ndarray) -> bool:
+    """Whether BLAS can write to this view, and NumPy can tell what it overlaps."""
+    return mapping_of(out) is None and out.ndim == 2 and suits_blas(out, out.dtype)
 
 
 def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
