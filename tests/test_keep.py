@@ -1,0 +1,147 @@
+"""`Scheduler.keep`: an operand whose blocks stay on the devices between calls."""
+
+import numpy as np
+import pytest
+from numerics import assert_identical, gaussian
+from routes import DEVICE_ROUTES, route_fixture, total
+from support import whole_numbers
+
+import hetmm
+
+route = route_fixture(DEVICE_ROUTES)
+
+A = whole_numbers((300, 200))
+
+
+def uploaded(scheduler):
+    return total(scheduler, "bytes_to_device")
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 4 << 20}, {"recursion_point": 160}])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_later_calls_upload_only_the_other_operand(route, side, transposed, options):
+    scheduler = route.scheduler(**options)
+    kept = scheduler.keep(A)
+    operand, a = (kept.T, A.T) if transposed else (kept, A)
+    assert (operand.shape, operand.dtype) == (a.shape, a.dtype)
+    for call, width in enumerate((16, 16, 1, 150)):
+        if side == "left":
+            b = whole_numbers((a.shape[1], width), seed=call)
+            assert_identical(scheduler.matmul(operand, b), a @ b)
+        else:
+            b = whole_numbers((width, a.shape[0]), seed=call)
+            assert_identical(scheduler.matmul(b, operand), b @ a)
+        route.assert_ran_fast(scheduler, "float32")
+        assert uploaded(scheduler) == b.nbytes + (0 if call else a.nbytes)
+
+
+def test_it_stays_through_other_kinds_of_call(route):
+    scheduler = route.scheduler()
+    kept, b = scheduler.keep(A), whole_numbers((200, 9), seed=1)
+    scheduler.matmul(kept, b)
+    scheduler.matmul(b.T, b)
+    c = np.ones((300, 9), "float32", order="F")
+    assert np.array_equal(scheduler.gemm(kept, b, c, alpha=2, beta=1), 2 * A @ b + 1)
+    assert uploaded(scheduler) == b.nbytes
+    for other in b[:, 0], np.stack([b, -b]):
+        assert_identical(scheduler.matmul(kept, other), A @ other)
+        assert uploaded(scheduler) == other.nbytes
+
+
+def test_both_operands_may_be_kept(route):
+    scheduler, b = route.scheduler(), whole_numbers((200, 50), seed=1)
+    left, right = scheduler.keep(A), scheduler.keep(b)
+    for expected_bytes in A.nbytes + b.nbytes, 0:
+        assert_identical(scheduler.matmul(left, right), A @ b)
+        assert uploaded(scheduler) == expected_bytes
+
+
+def test_its_blocks_are_never_mistaken_for_others(route):
+    scheduler = route.scheduler()
+    a, b = whole_numbers((2, 40, 40))
+    kept, other = scheduler.keep(a), scheduler.keep(b)
+    for dtype in "float32", "float64", "complex64", "float16":
+        x = whole_numbers((40, 40), dtype, seed=1)
+        for operand, values in (kept, a), (kept.T, a.T), (other, b), (kept.T.T, a):
+            assert_identical(scheduler.matmul(operand, x), values @ x)
+    assert_identical(scheduler.matmul(kept, kept), a @ a)
+
+
+def test_its_gram_matrix_is_symmetric(route):
+    scheduler = route.scheduler()
+    kept = scheduler.keep(gaussian((90, 70)))
+    for _ in range(2):
+        c = scheduler.matmul(kept.T, kept)
+        assert np.array_equal(c, c.T)
+    assert uploaded(scheduler) == 0
+
+
+def test_two_engines_each_keep_their_share(route):
+    scheduler = route.scheduler(2, memory_limit=4 << 20, deterministic=True)
+    a, b = whole_numbers((1000, 200)), whole_numbers((200, 8), seed=1)
+    kept = scheduler.keep(a)
+    for _ in range(2):
+        assert_identical(scheduler.matmul(kept, b), a @ b)
+    assert [engine.bytes_to_device for engine in scheduler.report.engines] == [b.nbytes] * 2
+
+
+def test_as_much_stays_as_the_memory_limit_allows(route):
+    limit = 2 << 20
+    scheduler = route.scheduler(memory_limit=limit)
+    a, b = whole_numbers((1200, 600)), whole_numbers((600, 8), seed=1)
+    assert a.nbytes > limit
+    kept, uploads = scheduler.keep(a), []
+    for _ in range(3):
+        assert_identical(scheduler.matmul(kept, b), a @ b)
+        assert total(scheduler, "peak_bytes") <= limit
+        uploads.append(uploaded(scheduler))
+    assert max(uploads[1:]) < uploads[0]
+
+
+@pytest.mark.parametrize("how", ["release", "with", "drop"])
+def test_its_memory_is_given_back(route, how):
+    scheduler, a, b = route.scheduler(), A.copy(), whole_numbers((200, 4), seed=1)
+    scheduler.matmul(b.T, b)
+    peak_bytes = total(scheduler, "peak_bytes")
+    kept = scheduler.keep(a)
+    scheduler.matmul(kept, b)
+    if how == "release":
+        kept.release()
+    elif how == "with":
+        with kept:
+            pass
+    else:
+        del kept
+    scheduler.matmul(b.T, b)
+    assert total(scheduler, "peak_bytes") == peak_bytes
+    a += 1
+    assert_identical(scheduler.matmul(scheduler.keep(a), b), a @ b)
+
+
+def test_it_survives_close_and_suits_any_scheduler(route):
+    scheduler, b = route.scheduler(), whole_numbers((200, 4), seed=1)
+    kept = scheduler.keep(A)
+    scheduler.matmul(kept, b)
+    scheduler.close()
+    for each in scheduler, route.scheduler(), hetmm.Scheduler([]):
+        assert_identical(each.matmul(kept, b), A @ b)
+
+
+def test_errors():
+    scheduler = hetmm.Scheduler([])
+    kept = scheduler.keep(A)
+    for value in np.ones(3), np.ones((2, 3, 3)), 1.0:
+        with pytest.raises(ValueError, match="only a matrix"):
+            scheduler.keep(value)
+    with pytest.raises(ValueError, match="already kept"):
+        scheduler.keep(kept.T)
+    with pytest.raises(TypeError, match="MaskedArray has its own product"):
+        scheduler.keep(np.ma.array(A))
+    with pytest.raises(ValueError, match="inner dimension"):
+        scheduler.matmul(kept, kept)
+    kept.T.release()
+    kept.release()
+    for operand in kept, kept.T:
+        with pytest.raises(ValueError, match="released"):
+            scheduler.matmul(operand, operand.T)

@@ -1,0 +1,114 @@
+"""`hetmm.empty`: arrays that a device with its own memory copies with no staging."""
+
+import gc
+
+import numpy as np
+import pytest
+from routes import total
+from support import launches, whole_numbers
+
+import hetmm
+
+
+@pytest.fixture
+def scheduler(discrete):
+    with hetmm.Scheduler([discrete], use_cpu=False, recursion_point=50) as made:
+        yield made
+
+
+def pinned(values, scheduler):
+    array = hetmm.empty(values.shape, values.dtype, scheduler=scheduler)
+    array[...] = values
+    return array
+
+
+def staged(scheduler):
+    assert launches(scheduler) > 0
+    return total(scheduler, "packing_seconds") > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_nothing_is_staged_in_either_direction(scheduler, dtype):
+    a, b, c = (pinned(whole_numbers((90, 90), dtype, seed), scheduler) for seed in range(3))
+    assert (type(a), a.dtype, a.flags.c_contiguous) == (np.ndarray, dtype, True)
+    for view in (lambda x: x), np.transpose, (lambda x: x[3:70, 11:78]), (lambda x: x[::2, :45]):
+        expected = c.copy()
+        view(expected)[...] = view(a) @ view(b)
+        scheduler.matmul(view(a), view(b), view(c))
+        assert np.array_equal(c, expected)
+        assert not staged(scheduler)
+
+
+def test_stacks_and_vectors_are_not_staged(scheduler):
+    a, b, c = (pinned(whole_numbers((6, 20, 20), seed=seed), scheduler) for seed in range(3))
+    for x, y, out in (a, b, c), (a[0], b[0, 0], c[0, 0]):
+        assert np.array_equal(scheduler.matmul(x, y, out), x @ y)
+        assert not staged(scheduler)
+
+
+def test_what_cannot_be_copied_directly_is_staged(scheduler):
+    a, b, c = (pinned(whole_numbers((60, 60), seed=seed), scheduler) for seed in range(3))
+    for x, y, out in [
+        (a.copy(), b, c),
+        (a, b, c.copy()),
+        (a[::-1], b, c),
+        (a[:, ::2], b[::2], c),
+        (a, b, c[:, ::-1]),
+        (a, b.astype("float64"), c),
+    ]:
+        assert np.array_equal(scheduler.matmul(x, y, out), x @ y)
+        assert staged(scheduler)
+    expected = a @ b + c
+    assert np.array_equal(scheduler.gemm(a, b, c, beta=1), expected)
+    assert np.array_equal(scheduler.matmul(a.T, a, c), a.T @ a)
+
+
+def test_the_guards_see_pinned_values(scheduler):
+    a = pinned(np.ones((40, 40), "float32"), scheduler)
+    a[39, 39] = np.inf
+    assert np.isposinf(scheduler.matmul(a, np.ones_like(a))[39]).all()
+
+
+def test_another_device_stages_it(scheduler, pocl_pair, pretend):
+    a = pinned(whole_numbers((30, 30)), scheduler)
+    pretend(pocl_pair[1], shares_host_memory=False)
+    with hetmm.Scheduler([pocl_pair[1]], use_cpu=False) as other:
+        assert np.array_equal(other.matmul(a, a), a @ a)
+        assert staged(other)
+
+
+def test_a_view_outlives_its_array_and_the_scheduler(discrete):
+    values = whole_numbers((64, 64))
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        view = pinned(values, scheduler)[:32, :32]
+        scheduler.matmul(view, view)
+    del scheduler
+    gc.collect()
+    assert np.array_equal(view, values[:32, :32])
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        out = hetmm.empty((32, 32), scheduler=scheduler)
+        assert np.array_equal(scheduler.matmul(view, view, out), view @ view)
+        assert not staged(scheduler)
+
+
+def test_it_is_an_ordinary_array_where_pinning_gains_nothing(pocl_pair):
+    for devices in [], pocl_pair:
+        array = hetmm.empty(7, scheduler=hetmm.Scheduler(devices))
+        assert (array.shape, array.dtype, array.flags.owndata) == ((7,), np.float32, True)
+
+
+def test_it_is_an_ordinary_array_where_it_cannot_be_pinned(discrete, pretend):
+    pretend(discrete, max_buffer_bytes=1 << 20)
+    hetmm.configure(devices=[discrete])
+    assert not hetmm.empty((4, 4)).flags.owndata
+    for shape, dtype in ((0, 4), "float32"), (4, object), (1 << 20, "float32"):
+        assert hetmm.empty(shape, dtype).flags.owndata
+
+
+def test_bad_arguments(scheduler):
+    with pytest.raises(ValueError, match="negative"):
+        hetmm.empty(-1, scheduler=scheduler)
+    with pytest.raises(TypeError, match="data type"):
+        hetmm.empty(4, "float7", scheduler=scheduler)
+    with pytest.raises(TypeError, match="must be a hetmm"):
+        hetmm.empty(4, scheduler=0)
