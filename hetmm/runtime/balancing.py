@@ -6,8 +6,9 @@ It has no threads and no clock of its own: the caller gives the time.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from hetmm.planning.lowering import Lane, Task
 
@@ -100,7 +101,8 @@ class Balancer:
         if not self._adaptive:
             return bool(self._runners[engine].waiting)
         return any(
-            any(engine in task.engines for task in owner.waiting) or _may_recall(engine, owner)
+            any(engine in task.engines for task in _within_reach(owner))
+            or _may_recall(engine, owner)
             for owner in self._runners.values()
         )
 
@@ -203,8 +205,13 @@ def _may_recall(engine: str, owner: _Runner) -> bool:
         owner.lane.engine != engine
         and not owner.beyond_recall
         and any(len(task.tiles) > 1 for task in owner.in_hand)
-        and all(engine in task.engines for task in owner.in_hand)
+        and all(engine in task.engines for task in (*owner.in_hand, *owner.waiting))
     )
+
+
+def _within_reach(owner: _Runner) -> Iterable[Task]:
+    """Tasks leave a retired engine's lane only from its end, so the last one may bar the way."""
+    return islice(reversed(owner.waiting), 1) if owner.retired else owner.waiting
 
 
 def _open_to_others(runner: _Runner) -> bool:
