@@ -20,7 +20,7 @@
 
 // Rounding error grows with the length of a running sum, so after this many terms the sums are
 // added to the tile and start again from zero.
-#define RUN_DEPTH 256
+#define RUN_DEPTH 128
 
 #define ITEM_VECTORS (ITEM_COLUMNS / WIDTH)
 #define ROW_RUN (LOCAL_MEMORY ? WIDTH : ITEM_ROWS)

@@ -42,6 +42,15 @@ def test_badly_scaled_rows_columns_and_inner_dimension(route, dtype):
         route.assert_ran_fast(scheduler, dtype)
 
 
+def test_one_dominant_term(route):
+    """Every later addition rounds at its size. BLAS sums in longer runs, and so passes 16."""
+    scheduler, weights = route.scheduler(), np.ones(3000, "f")
+    weights[0] = 1e3
+    a, b = gaussian((200, 3000), seed=1) * weights, gaussian((200, 3000), seed=2) * weights
+    assert_within(3008 if route.name == "blas" else 16, scheduler.matmul(a, b.T), a, b.T)
+    route.assert_ran_fast(scheduler, "float32")
+
+
 def test_long_sums(route):
     scheduler, k = route.scheduler(), 40_000
     a, b = gaussian((9, k), seed=1), gaussian((k, 7), seed=2)
