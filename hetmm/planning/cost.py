@@ -16,6 +16,9 @@ from hetmm.planning.machine import Accelerator
 from hetmm.planning.profiles import HostProfile, rate_at
 from hetmm.planning.shapes import Problem, Side, TileShape
 
+BLAS_SHARE_OF_CORES = 0.75
+"""What BLAS may use while devices run. The other cores pack."""
+
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
@@ -63,7 +66,7 @@ class Cost:
     tile_seconds: float
     """The pace of its tiles."""
     host_bytes: float = 0.0
-    """What the host copies for it."""
+    """What the host copies for it, or could have copied in the time that it takes of the cores."""
     ends_seconds: float = 0.0
     """The start and the finish, when the host is all but idle."""
 
@@ -74,7 +77,7 @@ def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
     return rate_at(getattr(host, f"{problem.real_dtype}_blas"), size)
 
 
-def on_blas(host: HostProfile, problem: Problem, blocking: Blocking, fraction: float = 1) -> Cost:
+def on_blas(host: HostProfile, problem: Problem, blocking: Blocking) -> Cost:
     rows, columns = blocking.shape.rows, blocking.shape.columns
     tiles = max(1.0, problem.count * problem.m * problem.n / blocking.shape.entries)
     depth, levels = min(blocking.depth, problem.k), blocking.levels
@@ -88,7 +91,19 @@ def on_blas(host: HostProfile, problem: Problem, blocking: Blocking, fraction: f
         3 * tiles * problem.k / depth * winograd.host_summed_entries(rows, columns, depth, levels)
     )
     seconds += extra * problem.itemsize / (2 * host.packing_bytes_per_second)
-    return Cost(seconds * fraction, seconds / tiles)
+    return Cost(seconds, seconds / tiles)
+
+
+def beside_devices(
+    host: HostProfile, problem: Problem, blocking: Blocking, fraction: float
+) -> Cost:
+    """The cost of a fraction of the work on BLAS. Its cores are lost to packing meanwhile."""
+    alone = on_blas(host, problem, blocking)
+    return Cost(
+        alone.seconds * fraction / BLAS_SHARE_OF_CORES,
+        alone.tile_seconds / BLAS_SHARE_OF_CORES,
+        alone.seconds * fraction * host.packing_bytes_per_second,
+    )
 
 
 def on_device(
@@ -106,7 +121,7 @@ def on_device(
     draining = down_bytes / packing + tiles * _CALLS_PER_TILE * link.launch_seconds
     upload = max(feeding, up_bytes / link.upload_bytes_per_second)
     download = max(draining, down_bytes / link.download_bytes_per_second)
-    compute = tiles * share.k * _seconds_per_k(problem, engine, blocking)
+    compute = tiles * share.k * _seconds_per_k(problem, engine, blocking, min(tiles, 2))
     passed_bytes = up_bytes + (down_bytes if blocking.levels else 0)
     compute += passed_bytes * _seconds_per_byte(problem, engine, blocking.levels)
 
@@ -168,8 +183,10 @@ def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float,
     return strips * math.ceil(share.k / blocking.depth), size
 
 
-def _seconds_per_k(problem: Problem, engine: Accelerator, blocking: Blocking) -> float:
-    """The kernel's time for one tile, over the tile's depth."""
+def _seconds_per_k(
+    problem: Problem, engine: Accelerator, blocking: Blocking, at_once: float
+) -> float:
+    """The kernel's time for one tile, over the tile's depth, with so many tiles running at once."""
     kernel = next(each for each in engine.kernels(problem) if each.name == blocking.kernel)
     edge = formats.STRIP if engine.profile.kind == "cpu" else formats.SLAB_ROWS
     shape, levels = blocking.shape, blocking.levels
@@ -182,7 +199,7 @@ def _seconds_per_k(problem: Problem, engine: Accelerator, blocking: Blocking) ->
         winograd.halved(blocking.depth, levels),
     )
     # A launch runs like the cube that has as many work-groups, or as much work if that is less.
-    size = min(math.sqrt(entries), (entries * depth) ** (1 / 3))
+    size = min(math.sqrt(entries * at_once), (entries * depth) ** (1 / 3))
     return 2 * entries / 2**levels / rate_at(kernel.rates, size)
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hetmm.host.processor import blas_threads
-from hetmm.planning.tiling import BLAS_SHARE_OF_CORES
+from hetmm.planning.cost import BLAS_SHARE_OF_CORES
 
 
 class _Limit:

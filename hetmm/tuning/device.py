@@ -62,11 +62,12 @@ def _measure_kernel(
         timer = gauges.timer(PORTABLE, dtype, parameters)
         rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
 
-    # Large products are long ones, so the largest size gets the rate that the device sustains.
+    # A long product is many launches, so no size is credited with more than the device sustains.
     n, flops = rates[-1].size, 2 * rates[-1].size ** 3
     launches = int(_SUSTAINED_SECONDS * rates[-1].flops_per_second / flops)
-    sustained = Rate(n, timing.rounded(flops / timer(n, min(max(launches, 2), _MOST_LAUNCHES))))
-    return replace(kernel, rates=(*rates[:-1], sustained), parameters=parameters)
+    sustained = timing.rounded(flops / timer(n, min(max(launches, 2), _MOST_LAUNCHES)))
+    rates = tuple(Rate(rate.size, min(rate.flops_per_second, sustained)) for rate in rates)
+    return replace(kernel, rates=rates, parameters=parameters)
 
 
 def _search(gauges: Gauges, dtype: np.dtype, n: int, deadline: float) -> dict[str, int]:
