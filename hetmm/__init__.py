@@ -3,6 +3,7 @@
 The names below are the public interface. Everything else is private, and may change.
 """
 
+from hetmm.batch import Batch
 from hetmm.device import Device
 from hetmm.errors import DeviceError, DeviceWarning
 from hetmm.functions import configure, default_scheduler, empty, gemm, matmul, plan
@@ -14,6 +15,7 @@ from hetmm.scheduler import Scheduler
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Device",
     "DeviceError",
     "DeviceWarning",

@@ -11,9 +11,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hetmm import hardware
 from hetmm.engines.protocol import Engine
 from hetmm.host import processor
+from hetmm.host.results import ResultMemory
 from hetmm.host.threads import Team
 from hetmm.inventory import Inventory
 from hetmm.runtime.job import Job
@@ -38,6 +41,7 @@ class Fleet:
     def _reset(self) -> None:
         self._stations: dict[str, tuple[Engine, Team]] = {}
         self._crew: Crew | None = None
+        self._results = ResultMemory()
         self._turn = threading.Lock()
         self.running: Job | None = None
         self._caller: threading.Thread | None = None
@@ -51,6 +55,10 @@ class Fleet:
         """Whether this thread is part of a running job, as a progress callback is."""
         thread = threading.current_thread()
         return self._caller is thread or thread.name.startswith("hetmm-")
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """A new result. Only beside a device is the cost of new pages worth avoiding."""
+        return (self._results.empty if self.started else np.empty)(shape, dtype)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -113,6 +121,7 @@ class Fleet:
         with self.turn():
             for name in list(self._stations):
                 self._stop(name)
+            self._results.clear()
             if crew := self._crew:
                 self._crew = None
                 crew.close()

@@ -120,10 +120,8 @@ class Inventory:
         return [self._options.profile] if self._options.profile else profile_files.users_own()
 
     def _accelerator(self, name: str, profile: DeviceProfile, index: int) -> Accelerator:
-        if not self._options.tensor_cores:
-            portable = tuple(kernel for kernel in profile.kernels if kernel.name == PORTABLE)
-            profile = replace(profile, kernels=portable)
-        return Accelerator(name, profile, usable_bytes(profile, self._options.limit_for(index)))
+        engine = Accelerator(name, profile, usable_bytes(profile, self._options.limit_for(index)))
+        return engine if self._options.tensor_cores else engine.with_kernels(PORTABLE)
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ passes that cost: on this call, or on the calls to come, judged by those that ha
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from hetmm import hardware
 from hetmm.errors import DeviceError
@@ -14,6 +15,7 @@ from hetmm.fleet import Fleet
 from hetmm.inventory import Inventory
 from hetmm.options import Options
 from hetmm.planning.blueprint import Blueprint
+from hetmm.planning.formats import PORTABLE
 from hetmm.planning.machine import BLAS, Machine
 from hetmm.planning.planner import Planner
 from hetmm.planning.shapes import Problem
@@ -26,10 +28,28 @@ _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the de
 _DIRECT_SECONDS = 0.1  # the longest product that skips planning
 
 
+class Restriction(NamedTuple):
+    """Narrows the choice for one product, to a kernel (or `"blas"`) and to one device's engine."""
+
+    kernel: str | None = None
+    device: str | None = None
+
+    def on(self, machine: Machine) -> Machine:
+        devices = [x for x in machine.accelerators if self.device in (None, x.name)]
+        if self.kernel:
+            offering = [x for x in devices if self.kernel in {k.name for k in x.profile.kernels}]
+            devices = [x.with_kernels(self.kernel, PORTABLE) for x in offering]
+            machine = replace(machine, use_cpu=False)
+        return replace(machine, accelerators=tuple(devices))
+
+
+UNRESTRICTED = Restriction()
+
+
 class Router:
     def __init__(self, options: Options, inventory: Inventory, fleet: Fleet) -> None:
         self._options, self._inventory, self._fleet = options, inventory, fleet
-        self._planners: dict[frozenset[str] | None, Planner] = {}
+        self._planners: dict[tuple[frozenset[str] | None, Restriction], Planner] = {}
         self._missed_seconds = 0.0
         self._eager = options.deterministic or not options.use_cpu
         self._listed = False
@@ -42,10 +62,12 @@ class Router:
         if self._may_skip and binding == (None,) * len(binding):
             self.direct_volume = TINY_VOLUME
 
-    def route(self, problem: Problem) -> Blueprint:
+    def route(self, problem: Problem, restriction: Restriction = UNRESTRICTED) -> Blueprint:
         on_host = self._planner(None)
         if hardware.forked or self._fleet.called_from_within or problem.real_dtype is None:
             return on_host.plan(problem)
+        if restriction.kernel:
+            return self.when_warm(problem, restriction)
         k0, k1 = on_host.machine.k0, on_host.machine.k1
         volume = problem.m * problem.n * problem.k
         bound = any(size is not None and volume >= size**3 for size in (k0, k1))
@@ -67,11 +89,13 @@ class Router:
         self._missed_seconds += saving
         return instead
 
-    def when_warm(self, problem: Problem) -> Blueprint:
+    def when_warm(self, problem: Problem, restriction: Restriction = UNRESTRICTED) -> Blueprint:
+        if restriction.kernel == "blas":
+            return self._planner(None).plan(problem)
         planner = self.planner()
         if not (planner.machine.use_cpu or planner.machine.accelerators):
             raise DeviceError(f"use_cpu is False, but {self._why_no_engine()}")
-        return planner.plan(problem)
+        return self._planner(frozenset(self._fleet.dismissed), restriction).plan(problem)
 
     def spent_on_blas(self, seconds: float) -> None:
         """Until the devices are listed, all of BLAS's time might have been saved."""
@@ -88,13 +112,16 @@ class Router:
             self._set_direct_volume(planner)
         return planner
 
-    def _planner(self, without: frozenset[str] | None) -> Planner:
+    def _planner(
+        self, without: frozenset[str] | None, restriction: Restriction = UNRESTRICTED
+    ) -> Planner:
         """For the machine without those devices, or without any."""
-        if without not in self._planners:
+        if (without, restriction) not in self._planners:
             machine = self._inventory.host_only if without is None else self._inventory.machine
             left = tuple(x for x in machine.accelerators if x.name not in (without or ()))
-            self._planners[without] = Planner(replace(machine, accelerators=left))
-        return self._planners[without]
+            machine = restriction.on(replace(machine, accelerators=left))
+            self._planners[without, restriction] = Planner(machine)
+        return self._planners[without, restriction]
 
     def _set_direct_volume(self, planner: Planner) -> None:
         """Up to a brief product, or to the first cube that a device wins: no shape wins sooner."""

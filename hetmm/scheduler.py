@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any
@@ -16,21 +15,23 @@ import numpy as np
 import numpy.typing as npt
 
 from hetmm import hardware, options
-from hetmm.errors import DeviceWarning, EngineFault
+from hetmm.errors import DeviceError, EngineFault, warn_caller
 from hetmm.fleet import Fleet
 from hetmm.inventory import Allotment, Inventory
 from hetmm.operands import arguments, delegation
 from hetmm.operands.call import Call, summed_in
 from hetmm.operands.kept import Kept
 from hetmm.operands.product import Product
-from hetmm.planning.machine import BLAS
+from hetmm.planning.lowering import Lane, lower
+from hetmm.planning.machine import BLAS, Machine
 from hetmm.planning.plan import Plan
 from hetmm.planning.planner import Planner, Thresholds
 from hetmm.planning.shapes import Problem
-from hetmm.router import TINY_VOLUME, Router
+from hetmm.router import TINY_VOLUME, UNRESTRICTED, Restriction, Router
 from hetmm.runtime import progress as progress_bar
 from hetmm.runtime.driver import Driver
 from hetmm.runtime.job import Job
+from hetmm.runtime.journal import Journal
 from hetmm.runtime.report import EngineReport, Report
 from hetmm.runtime.trace import Trace
 
@@ -101,7 +102,12 @@ class Scheduler:
                 (volume < TINY_VOLUME and a.strides != b.strides[::-1])
                 or (a.flags.forc and b.flags.forc and a.flags.aligned)
             )
-            and (out is None or (type(out) is np.ndarray and out.base is None))
+            and (
+                out is None
+                or (
+                    type(out) is np.ndarray and (out.base is None or delegation.is_simple_view(out))
+                )
+            )
             and (precision is None or precision in options.PRECISIONS)
         ):
             result = np.matmul(a, b, out)
@@ -118,7 +124,7 @@ class Scheduler:
             result, flops = delegation.hand_over(a, b, out)
             self._last.call = time.perf_counter() - start, flops
             return result
-        call = Call.matmul(a, b, out)
+        call = Call.matmul(a, b, out, self._fleet.empty)
         self._perform(call, precision, start)
         return out if out is not None else arguments.wrap(call.c, (a, b))
 
@@ -210,36 +216,60 @@ class Scheduler:
         weakref.finalize(self, self._fleet.close, cancel=True)
 
     def _perform(self, call: Call, precision: str, start: float) -> None:
-        jobs: list[Job] = []
-        try:
-            call.perform(lambda product: self._multiply(product, jobs), precision)
-        finally:
-            stop = time.perf_counter()
-            meters = [meter for job in jobs for meter in job.meters.values()]
-            self._last.call = Report(stop - start, tuple(map(EngineReport._read, meters)))
         shapes = call.shapes
-        if self._trace:
-            self._trace.add(f"{shapes.m} × {shapes.n} × {shapes.k}", start, stop, meters)
-        for message in (message for job in jobs for message in job.warnings):
-            warnings.warn(message, DeviceWarning, stacklevel=3)
+        with self._recording(f"{shapes.m} × {shapes.n} × {shapes.k}", start) as journal:
+            call.perform(lambda product: self._multiply(product, journal), precision)
 
-    def _multiply(self, product: Product, jobs: list[Job]) -> None:
-        progress, start = self._options.progress, time.perf_counter()
-        with contextlib.ExitStack() as stack:
-            if progress is True:
-                progress = stack.enter_context(progress_bar.bar("Multiplying"))
-            blueprint = self._router.route(product.problem)
-            if blueprint.engines != (BLAS,):
-                stack.enter_context(self._fleet.turn())
-                if self._fleet.dismissed:  # perhaps while this caller waited for its turn
-                    blueprint = self._router.when_warm(product.problem)
-            job = Job(product, blueprint.tiling.parts, progress or None, bool(self._trace))
-            jobs.append(job)
-            if blueprint.engines != (BLAS,):
-                self._fleet.running = job
-            Driver(job, blueprint, self._fleet, not self._options.deterministic).run()
-        if product.problem.real_dtype and product.problem.flops >= 2 * TINY_VOLUME:
+    @contextlib.contextmanager
+    def _recording(self, label: str, start: float) -> Iterator[Journal]:
+        """Wraps one public call, and leaves its report, its trace and its warnings."""
+        journal = Journal(tracing=self._trace is not None)
+        try:
+            yield journal
+        except BaseException as error:
+            if not isinstance(error, DeviceError):  # whose message tells of the faults itself
+                warn_caller(journal.warnings)
+            raise
+        finally:
+            stop, meters = time.perf_counter(), list(journal.meters.values())
+            self._last.call = Report(stop - start, tuple(map(EngineReport._read, meters)))
+        if self._trace:
+            self._trace.add(label, start, stop, meters)
+        warn_caller(journal.warnings)
+
+    def _multiply(
+        self, product: Product, journal: Journal, restriction: Restriction = UNRESTRICTED
+    ) -> None:
+        problem, start = product.problem, time.perf_counter()
+        blueprint = self._router.route(problem, restriction)
+        with contextlib.nullcontext() if blueprint.engines == (BLAS,) else self._fleet.turn():
+            if self._fleet.dismissed.intersection(blueprint.engines):  # while it awaited its turn
+                blueprint = self._router.when_warm(problem, restriction)
+            with self._job(product, blueprint.tiling.parts, journal) as job:
+                self._driver(job, blueprint.machine, blueprint.engines).run(lower(blueprint))
+        if problem.real_dtype and problem.flops >= 2 * TINY_VOLUME:
             self._router.spent_on_blas(time.perf_counter() - start)
+
+    def _try_lanes(self, product: Product, lanes: Sequence[Lane], journal: Journal) -> bool:
+        """Run lanes of devices once. False if a fault left part of the product undone."""
+        engines = tuple(lane.engine for lane in lanes)
+        with self._fleet.turn(), self._job(product, 1, journal) as job:
+            driver = self._driver(job, self._router.planner().machine, engines)
+            return self._fleet.dismissed.isdisjoint(engines) and driver.run(lanes, persist=False)
+
+    @contextlib.contextmanager
+    def _job(self, product: Product, parts: int, journal: Journal) -> Iterator[Job]:
+        progress = self._options.progress
+        if progress is True:
+            with progress_bar.bar("Multiplying") as advance:
+                yield Job(product, parts, advance, journal)
+        else:
+            yield Job(product, parts, progress or None, journal)
+
+    def _driver(self, job: Job, machine: Machine, engines: tuple[str, ...]) -> Driver:
+        if engines != (BLAS,):
+            self._fleet.running = job
+        return Driver(job, machine, self._fleet, adaptive=not self._options.deterministic)
 
     def _precision(self, precision: str | None) -> str:
         return self._options.precision if precision is None else options.precision(precision)
@@ -281,6 +311,5 @@ class Scheduler:
                     except EngineFault as fault:
                         messages.append(f"{name} failed to start, and will not be used: {fault}")
                         self._fleet.dismiss(name)
-        for message in messages:
-            warnings.warn(message, DeviceWarning, stacklevel=3)
+        warn_caller(messages)
         return kernel

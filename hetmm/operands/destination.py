@@ -87,6 +87,9 @@ class Destination:
         self, items: range, rows: range, columns: range, block: np.ndarray, hands: Hands
     ) -> None:
         target = view = self.stack.view(items, rows, columns)
+        if view is None and self.plain and block.dtype == self.stack.dtype:
+            self.stack.write(items, rows, columns, block)
+            return
         if target is None:
             target = np.empty((len(items), len(rows), len(columns)), self.stack.dtype)
             if self.beta != 0:

@@ -43,6 +43,8 @@ class Blocking:
     """Rows and columns of tiles that stay while panels stream. None: the panels stay."""
     spare_tiles: int = 0
     """Tiles that may wait for download while the next are computed."""
+    sizes: Footprint | None = None
+    """Given where the tiles are of many shapes, so that `shape` does not tell it."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ _Steps = Callable[[], Iterator[tuple[Blocking, Footprint]]]
 
 
 def footprint(problem: Problem, blocking: Blocking) -> Footprint:
+    if blocking.sizes:
+        return blocking.sizes
     shape, parts, itemsize = blocking.shape, problem.parts, problem.itemsize
     sides = (problem.left, shape.rows), (problem.right, shape.columns)
     blocks, panels, tiles = [], [], []
@@ -165,15 +169,16 @@ def _steps(
     """The lengths of step that the device's buffers and the launch time allow, longest first."""
     shape, inner = deepest.shape, deepest.depth
     entries = shape.entries
-    if problem.left.kept or problem.right.kept:  # their steps must not depend on what they meet
+    if problem.left.steady or problem.right.steady:
         entries = shape.count * max(shape.rows, shape.columns) ** 2
     tile_seconds = entries * problem.flops_per_term / kernel.rates[-1].flops_per_second
+    longest = _LONGEST_LAUNCH_SECONDS * (5 if problem.fewest_launches else 1)
     limit, last = _DEEPEST_LAUNCH, 0
     while limit >= formats.STRIP:
         # A step may pass the limit a little, rather than leave a sliver of k for another launch.
         depth = largest_piece(inner, pieces_under(inner, limit + limit // 16))
         limit //= 2
-        if depth == last or (depth > 128 and depth * tile_seconds > _LONGEST_LAUNCH_SECONDS):
+        if depth == last or (depth > 128 and depth * tile_seconds > longest):
             continue
         blocking, last = replace(deepest, depth=depth), depth
         sizes = footprint(problem, blocking)

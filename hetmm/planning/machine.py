@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetmm.planning.formats import PORTABLE
 from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile
@@ -29,6 +29,10 @@ class Accelerator:
     profile: DeviceProfile
     memory_bytes: int
     """What it may allocate."""
+
+    def with_kernels(self, *names: str) -> Accelerator:
+        kernels = tuple(kernel for kernel in self.profile.kernels if kernel.name in names)
+        return replace(self, profile=replace(self.profile, kernels=kernels))
 
     def kernels(self, problem: Problem) -> list[KernelProfile]:
         """Those that can do the problem: the portable one last, after any faster, fastest first."""

@@ -22,6 +22,13 @@ class Side:
     """False if one matrix serves every product of the stack."""
     kept: bool = False
     """Its blocks stay on the devices between calls."""
+    shared: bool = False
+    """Other products of the same job use it too."""
+
+    @property
+    def steady(self) -> bool:
+        """Whether it must be cut the same way whatever it meets, so its blocks are found again."""
+        return self.kept or self.shared
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Problem:
     """BLAS can work on the arrays as they lie, with no copies."""
     stackable: bool = True
     """Several products may share a tile. They may not if they are all the same product."""
+    fewest_launches: bool = False
+    """Take the largest tiles that fit, since other products will overlap with this one."""
     levels: int = 0
     """Of Winograd's recursion. The planner sets this."""
     left: Side = Side()

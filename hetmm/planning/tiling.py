@@ -11,11 +11,9 @@ from hetmm.planning.blocking import Blocking, fit, fit_blas
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
 
-BLAS_SHARE_OF_CORES = 0.75
-"""What BLAS may use while devices run. The other cores pack."""
-
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
+_WORTH_SMALLER_TILES = 0.97  # they have costs that the model leaves out, such as shorter lines
 _PARTS_PER_ENGINE = 16
 _SHORTEST_PART = 256
 
@@ -61,7 +59,9 @@ def for_devices(
         tiling = _price(problem, machine, leaf, devices, with_blas, shape, parts)
         if tiling is None:
             continue
-        if best is None or tiling.seconds < best.seconds:
+        if problem.fewest_launches and engines == 1:
+            return tiling
+        if best is None or tiling.seconds < _WORTH_SMALLER_TILES * best.seconds:
             best, worse = tiling, 0
         elif (worse := worse + 1) == 2:
             break
@@ -92,15 +92,14 @@ def _price(
         if (blocking := _fit_blas(problem, machine, shape, leaf)) is None:
             return None
         alone = cost.on_blas(host, problem, blocking).seconds
-        blockings[BLAS], speeds[BLAS] = blocking, BLAS_SHARE_OF_CORES * _speed(problem, alone)
+        blockings[BLAS], speeds[BLAS] = blocking, cost.BLAS_SHARE_OF_CORES * _speed(problem, alone)
 
     total, costs = sum(speeds.values()), []
     for device in devices:
         share = cost.Share.of(problem, shape, speeds[device.name] / total, parts)
         costs.append(cost.on_device(host, problem, device, blockings[device.name], share))
     if with_blas:
-        fraction = speeds[BLAS] / total / BLAS_SHARE_OF_CORES
-        costs.append(cost.on_blas(host, problem, blockings[BLAS], fraction))
+        costs.append(cost.beside_devices(host, problem, blockings[BLAS], speeds[BLAS] / total))
     return Tiling(shape, parts, blockings, speeds, cost.together(host, costs))
 
 
@@ -115,15 +114,14 @@ def _shapes(
     problem: Problem, leaf: tuple[int, int, int], devices: Sequence[Accelerator], least_tiles: int
 ) -> Iterator[TileShape]:
     """Shapes to try, largest first. Each gives every engine a tile, if any shape can."""
-    # A kept operand is cut the same way whatever it meets, so that its blocks are found again.
     entries = min(device.memory_bytes for device in devices) / 12 / problem.itemsize
-    kept_edge = next((edge for edge in _EDGES if edge * edge <= entries), _EDGES[-1])
+    steady_edge = next((edge for edge in _EDGES if edge * edge <= entries), _EDGES[-1])
     last = None
     for edge in _EDGES:
         shape = _shape(problem, leaf, edge, elongation=4)
-        if (problem.left.kept or problem.right.kept) and edge > _EDGES[-1]:
+        if (problem.left.steady or problem.right.steady) and edge > _EDGES[-1]:
             rows, columns = (
-                _piece(length, kept_edge if side.kept else min(edge, kept_edge))
+                _piece(length, steady_edge if side.steady else min(edge, steady_edge))
                 for side, length in ((problem.left, leaf[0]), (problem.right, leaf[1]))
             )
             shape = TileShape(shape.count, rows, columns)

@@ -15,7 +15,6 @@ from hetmm.engines.protocol import Engine
 from hetmm.errors import DeviceError, EngineFault, OutOfMemory
 from hetmm.planning import lowering, planner
 from hetmm.planning.blocking import footprint
-from hetmm.planning.blueprint import Blueprint
 from hetmm.planning.lowering import Lane
 from hetmm.planning.machine import BLAS, SMALLEST_MEMORY_BYTES, Machine
 from hetmm.planning.shapes import Tile
@@ -45,30 +44,33 @@ class Devices(Protocol):
 
 
 class Driver:
-    def __init__(self, job: Job, blueprint: Blueprint, devices: Devices, adaptive: bool) -> None:
-        self._job, self._blueprint, self._devices = job, blueprint, devices
+    def __init__(self, job: Job, machine: Machine, devices: Devices, adaptive: bool) -> None:
+        self._job, self._machine, self._devices = job, machine, devices
         self._adaptive = adaptive
         self._runs: dict[LaneFeed, Future[EngineFault | None]] = {}
         self._retries: Counter[str] = Counter()
         self._faults: list[str] = []
         self._declined = False
 
-    def run(self) -> None:
+    def run(self, lanes: Sequence[Lane], persist: bool = True) -> bool:
+        """Returns whether the product is complete. Only without `persist` may it not be."""
         try:
-            lanes: Sequence[Lane] = lowering.lower(self._blueprint)
-            while lanes:
-                lanes = self._attempt(lanes)
+            while leftovers := self._attempt(lanes):
+                if not persist:
+                    return False
+                lanes = self._replan(leftovers)
             self._job.finish()
         except BaseException:
             self._job.cancel()
             futures.wait(self._runs.values(), _WIND_DOWN_SECONDS)
             self._runs = {}  # the error's traceback holds this driver, and a run may hold the error
             raise
+        return True
 
-    def _attempt(self, lanes: Sequence[Lane]) -> Sequence[Lane]:
-        """Run the lanes, and return new ones for what they did not finish."""
+    def _attempt(self, lanes: Sequence[Lane]) -> list[Tile]:
+        """Run the lanes, and return what they did not finish."""
         lanes = [lane for lane in lanes if lane.tasks]
-        attempt, machine = Attempt(self._job, lanes, self._adaptive), self._blueprint.machine
+        attempt, machine = Attempt(self._job, lanes, self._adaptive), self._machine
         self._runs, own_feed = {}, None
         for lane in lanes:
             if lane.engine == BLAS:
@@ -84,11 +86,10 @@ class Driver:
                 _run(_BLAS, own_feed, self._job)
 
         for feed in self._runs:
-            machine = self._after(machine, feed, self._outcome(feed))
+            self._machine = self._after(self._machine, feed, self._outcome(feed))
         if self._job.cancelled:
             raise SystemExit  # the interpreter is exiting, so this daemon thread ends quietly
-        leftovers = attempt.leftovers()
-        return self._replan(machine, leftovers) if leftovers else ()
+        return attempt.leftovers()
 
     def _outcome(self, feed: LaneFeed) -> EngineFault | None:
         while not self._runs[feed].done():
@@ -115,12 +116,12 @@ class Driver:
             self._devices.dismiss(name)
         return replace(machine, accelerators=others)
 
-    def _replan(self, machine: Machine, leftovers: Sequence[Tile]) -> Sequence[Lane]:
+    def _replan(self, leftovers: Sequence[Tile]) -> Sequence[Lane]:
         """Even under `use_cpu=False`, BLAS takes blocks that a sound device cannot compute."""
+        machine = self._machine
         if not (machine.use_cpu or machine.accelerators or self._declined):
             raise DeviceError(f"no device is left, and use_cpu is False: {'; '.join(self._faults)}")
-        self._blueprint = planner.plan(machine, self._job.product.problem)
-        return lowering.lower_regions(self._blueprint, leftovers)
+        return lowering.lower_regions(planner.plan(machine, self._job.product.problem), leftovers)
 
 
 def _run(engine: Engine, feed: LaneFeed, job: Job) -> EngineFault | None:

@@ -1,4 +1,4 @@
-"""What lasts for a whole product, however many attempts it takes: C, the meters and the gate."""
+"""What lasts for a whole product, however many attempts it takes: C and the gate to it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from hetmm.operands.destination import Destination
 from hetmm.operands.product import Product
 from hetmm.operands.stacks import ArrayStack
 from hetmm.planning.shapes import Tile
+from hetmm.runtime.journal import Journal
 from hetmm.runtime.progress import Progress, Tally
 
 
@@ -24,13 +25,12 @@ class Stopped(Exception):
 
 class Job:
     def __init__(
-        self, product: Product, parts: int, progress: Progress | None, tracing: bool
+        self, product: Product, parts: int, progress: Progress | None, journal: Journal
     ) -> None:
         self.product = product
-        self.meters: dict[str, Meter] = {}
-        self.warnings: list[str] = []
+        self.warnings = journal.warnings
         self.cancelled = False
-        self._tracing = tracing
+        self._journal = journal
         self._tally = Tally(progress, product.problem.flops) if progress else None
         self._gate = threading.RLock()
         self._writer_left = threading.Condition(self._gate)
@@ -44,14 +44,12 @@ class Job:
             self._destinations = [Destination(ArrayStack(x, ()), dtype, dtype) for x in self._sums]
 
     def meter(self, engine: Engine) -> Meter:
-        if engine.name not in self.meters:
-            on_flops = self._tally.advance if self._tally else None
-            intervals: list | None = [] if self._tracing else None
-            self.meters[engine.name] = Meter(engine.name, engine.kind, on_flops, intervals)
-        return self.meters[engine.name]
+        meter = self._journal.meter(engine.name, engine.kind)
+        meter.on_flops = self._tally.advance if self._tally else None
+        return meter
 
     def terms_done(self, engine: str) -> float:
-        return self.meters[engine].flops / self.product.problem.flops_per_term
+        return self._journal.meters[engine].flops / self.product.problem.flops_per_term
 
     def destination(self, tile: Tile) -> Destination:
         return self._destinations[tile.part]
