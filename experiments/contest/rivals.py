@@ -29,7 +29,7 @@ def time_numpy(problem: Problem, stopwatch: Stopwatch) -> Timing:
 
 
 def time_cupy(problem: Problem, stopwatch: Stopwatch) -> Timing:
-    with _cupy() as cupy:
+    with cupy_session() as cupy:
 
         def round_trip() -> np.ndarray:
             a, b = _upload(problem, cupy.asarray)
@@ -40,7 +40,7 @@ def time_cupy(problem: Problem, stopwatch: Stopwatch) -> Timing:
 
 
 def time_torch(problem: Problem, stopwatch: Stopwatch) -> Timing:
-    with _torch() as torch:
+    with torch_session() as torch:
 
         def round_trip() -> np.ndarray:
             a, b = _upload(problem, lambda array: torch.from_numpy(array).cuda())
@@ -68,7 +68,7 @@ def time_resident(problem: Problem, stopwatch: Stopwatch) -> Timing:
         return stopwatch.time(problem, multiply, fetch=fetch)
 
     # The tensors live in a frame of their own, so that they are gone when the cache is emptied.
-    with _torch() as torch:
+    with torch_session() as torch:
         return time_on(torch)
 
 
@@ -105,7 +105,7 @@ def _imported(name: str) -> Any:
 
 
 @contextmanager
-def _cupy() -> Iterator[Any]:
+def cupy_session() -> Iterator[Any]:
     """CuPy with TF32 off. Its pools are emptied afterwards."""
     os.environ["CUPY_TF32"] = "0"
     cupy = _imported("cupy")
@@ -117,7 +117,7 @@ def _cupy() -> Iterator[Any]:
 
 
 @contextmanager
-def _torch() -> Iterator[Any]:
+def torch_session() -> Iterator[Any]:
     """PyTorch with TF32 off. Its cache is emptied afterwards."""
     torch = _imported("torch")
     if not torch.cuda.is_available():
