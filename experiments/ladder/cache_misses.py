@@ -1,6 +1,6 @@
 """Count the cache misses of the serial CPU rungs, on the caches that cachegrind simulates.
 
-It needs valgrind, and takes some minutes.
+It needs valgrind, and takes about ten minutes.
 
     python -m experiments.ladder.cache_misses
 """
@@ -35,7 +35,6 @@ _ROOT = Path(__file__).resolve().parents[2]
 _CACHES = {"D1": "49152,12,64", "LL": "1048576,16,64"}
 _COUNTS = {
     "instructions": ("Ir",),
-    "reads and writes": ("Dr", "Dw"),
     "48 KiB misses": ("D1mr", "D1mw"),
     "1 MiB misses": ("DLmr", "DLmw"),
 }

@@ -19,7 +19,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     device, problem = bench.devices[:1], bench.square(_SIZE)
     yield describe(device)
     points = {_AUTOMATIC: None, **{f"recursion point {x}": x for x in map(bench.size, _POINTS)}}
-    for limit in (None, max(1 << 20, problem.out.nbytes)):
+    for limit in (None, max(1 << 20, 2 * problem.out.nbytes)):
         entrants = {
             name: Entrant.planned(
                 bench.scheduler(device, use_cpu=False, recursion_point=point, memory_limit=limit),
