@@ -64,7 +64,7 @@ def size_axis(panel: Any, sizes: Iterable[int], label: str = "n") -> None:
     """A logarithmic x axis with a tick at each size."""
     ticks = sorted(set(sizes))
     panel.set_xscale("log")
-    panel.set_xticks(ticks, map(str, ticks), rotation=45 if len(ticks) > 7 else 0)
+    panel.set_xticks(ticks, map(str, ticks), rotation=45 if len(ticks) > 6 else 0)
     panel.set_xticks([], minor=True)
     panel.set_xlabel(label)
 
