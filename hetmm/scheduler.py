@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from types import TracebackType
 from typing import Any
@@ -15,24 +13,17 @@ import numpy as np
 import numpy.typing as npt
 
 from hetmm import hardware, options
-from hetmm.errors import DeviceError, EngineFault, warn_caller
-from hetmm.fleet import Fleet
+from hetmm.conductor import Conductor
 from hetmm.inventory import Allotment, Inventory
 from hetmm.operands import arguments, delegation
 from hetmm.operands.call import Call, summed_in
 from hetmm.operands.kept import Kept
-from hetmm.operands.product import Product
-from hetmm.planning.lowering import Lane, lower
-from hetmm.planning.machine import BLAS, Machine
 from hetmm.planning.plan import Plan
 from hetmm.planning.planner import Planner, Thresholds
 from hetmm.planning.shapes import Problem
-from hetmm.router import TINY_VOLUME, UNRESTRICTED, Restriction, Router
-from hetmm.runtime import progress as progress_bar
-from hetmm.runtime.driver import Driver
-from hetmm.runtime.job import Job
-from hetmm.runtime.journal import Journal
-from hetmm.runtime.report import EngineReport, Report
+from hetmm.router import TINY_VOLUME
+from hetmm.runtime.recorder import Recorder
+from hetmm.runtime.report import Report
 from hetmm.runtime.trace import Trace
 
 
@@ -80,22 +71,18 @@ class Scheduler:
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._options = options.Options.checked(**given)
-        self._inventory = Inventory(self._options)
+        self._recorder = Recorder(Trace(self._options.trace) if self._options.trace else None)
+        self._conductor = self._new_conductor(None)
         if self._options.devices:
             _ = self._inventory.devices  # a wrong index is an error now, not in mid-job
-        self._fleet = Fleet(self._inventory)
-        self._router = Router(self._options, self._inventory, self._fleet)
-        self._trace = Trace(self._options.trace) if self._options.trace else None
-        self._last = threading.local()
-        weakref.finalize(self, self._fleet.close, cancel=True)
 
     def matmul(self, a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
         """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
-        start = time.perf_counter()
+        start, router = time.perf_counter(), self._conductor.router
         if (
             type(a) is type(b) is np.ndarray
             and a.ndim == b.ndim == 2
-            and (volume := a.size * b.shape[1]) < self._router.direct_volume
+            and (volume := a.size * b.shape[1]) < router.direct_volume
             and a.dtype is b.dtype in delegation.BLAS_TYPES
             and (
                 # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.
@@ -112,19 +99,19 @@ class Scheduler:
         ):
             result = np.matmul(a, b, out)
             seconds = time.perf_counter() - start
-            self._last.call = seconds, volume * (8 if a.dtype.kind == "c" else 2)
+            self._recorder.last.call = seconds, volume * (8 if a.dtype.kind == "c" else 2)
             if volume >= TINY_VOLUME:
-                self._router.spent_on_blas(seconds)
+                router.spent_on_blas(seconds)
             return result
 
         precision = self._precision(precision)
         out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
         a, b = (np.asarray(x) if type(x) in (list, tuple) else x for x in (a, b))
-        if delegation.suits_numpy(a, b, out, TINY_VOLUME, self._router.direct_volume):
+        if delegation.suits_numpy(a, b, out, TINY_VOLUME, router.direct_volume):
             result, flops = delegation.hand_over(a, b, out)
-            self._last.call = time.perf_counter() - start, flops
+            self._recorder.last.call = time.perf_counter() - start, flops
             return result
-        call = Call.matmul(a, b, out, self._fleet.empty)
+        call = Call.matmul(a, b, out, self._conductor.fleet.empty)
         self._perform(call, precision, start)
         return out if out is not None else arguments.wrap(call.c, (a, b))
 
@@ -175,26 +162,21 @@ class Scheduler:
         matrix = arguments.Argument.of(a)
         if len(matrix.shape) != 2:
             raise ValueError(f"only a matrix can be kept, not shape {matrix.shape}")
-        return Kept(matrix.data, self._fleet.tidy)
+        return Kept(matrix.data, self._conductor.fleet.tidy)
 
     @property
     def report(self) -> Report:
         """What this thread's last call did. It has no engines before the first."""
-        call = getattr(self._last, "call", Report(0.0, ()))
-        if isinstance(call, tuple):
-            seconds, flops = call
-            engine = EngineReport(BLAS, "blas", "blas", flops, compute_seconds=seconds)
-            return Report(seconds, (engine,))
-        return call
+        return self._recorder.report
 
     def warm(self) -> None:
         """Start the devices now, rather than when they have proved worth it."""
-        for device in self._router.planner().machine.accelerators if not hardware.forked else ():
-            self._start(device.name, "float32")
+        if not hardware.forked:
+            self._conductor.start(self._problem([1, 1, 1], "float32", None))
 
     def close(self) -> None:
         """Let the devices and threads go. A later call would start them again."""
-        self._fleet.close()
+        self._conductor.fleet.close()
 
     def __enter__(self) -> Scheduler:
         return self
@@ -207,69 +189,24 @@ class Scheduler:
     ) -> None:
         self.close()
 
+    @property
+    def _inventory(self) -> Inventory:
+        return self._conductor.inventory
+
+    def _new_conductor(self, allotment: Allotment | None) -> Conductor:
+        conductor = Conductor(self._options, allotment)
+        weakref.finalize(self, conductor.fleet.close, cancel=True)
+        return conductor
+
     def _confine(self, allotment: Allotment) -> None:
         """From now on use only this part of the machine. Devices that were started are let go."""
-        self._fleet.close()
-        self._inventory = Inventory(self._options, allotment)
-        self._fleet = Fleet(self._inventory)
-        self._router = Router(self._options, self._inventory, self._fleet)
-        weakref.finalize(self, self._fleet.close, cancel=True)
+        self.close()
+        self._conductor = self._new_conductor(allotment)
 
     def _perform(self, call: Call, precision: str, start: float) -> None:
         shapes = call.shapes
-        with self._recording(f"{shapes.m} × {shapes.n} × {shapes.k}", start) as journal:
-            call.perform(lambda product: self._multiply(product, journal), precision)
-
-    @contextlib.contextmanager
-    def _recording(self, label: str, start: float) -> Iterator[Journal]:
-        """Wraps one public call, and leaves its report, its trace and its warnings."""
-        journal = Journal(tracing=self._trace is not None)
-        try:
-            yield journal
-        except BaseException as error:
-            if not isinstance(error, DeviceError):  # whose message tells of the faults itself
-                warn_caller(journal.warnings)
-            raise
-        finally:
-            stop, meters = time.perf_counter(), list(journal.meters.values())
-            self._last.call = Report(stop - start, tuple(map(EngineReport._read, meters)))
-        if self._trace:
-            self._trace.add(label, start, stop, meters)
-        warn_caller(journal.warnings)
-
-    def _multiply(
-        self, product: Product, journal: Journal, restriction: Restriction = UNRESTRICTED
-    ) -> None:
-        problem, start = product.problem, time.perf_counter()
-        blueprint = self._router.route(problem, restriction)
-        with contextlib.nullcontext() if blueprint.engines == (BLAS,) else self._fleet.turn():
-            if self._fleet.dismissed.intersection(blueprint.engines):  # while it awaited its turn
-                blueprint = self._router.when_warm(problem, restriction)
-            with self._job(product, blueprint.tiling.parts, journal) as job:
-                self._driver(job, blueprint.machine, blueprint.engines).run(lower(blueprint))
-        if problem.real_dtype and problem.flops >= 2 * TINY_VOLUME:
-            self._router.spent_on_blas(time.perf_counter() - start)
-
-    def _try_lanes(self, product: Product, lanes: Sequence[Lane], journal: Journal) -> bool:
-        """Run lanes of devices once. False if a fault left part of the product undone."""
-        engines = tuple(lane.engine for lane in lanes)
-        with self._fleet.turn(), self._job(product, 1, journal) as job:
-            driver = self._driver(job, self._router.planner().machine, engines)
-            return self._fleet.dismissed.isdisjoint(engines) and driver.run(lanes, persist=False)
-
-    @contextlib.contextmanager
-    def _job(self, product: Product, parts: int, journal: Journal) -> Iterator[Job]:
-        progress = self._options.progress
-        if progress is True:
-            with progress_bar.bar("Multiplying") as advance:
-                yield Job(product, parts, advance, journal)
-        else:
-            yield Job(product, parts, progress or None, journal)
-
-    def _driver(self, job: Job, machine: Machine, engines: tuple[str, ...]) -> Driver:
-        if engines != (BLAS,):
-            self._fleet.running = job
-        return Driver(job, machine, self._fleet, adaptive=not self._options.deterministic)
+        with self._recorder.recording(f"{shapes.m} × {shapes.n} × {shapes.k}", start) as journal:
+            call.perform(lambda product: self._conductor.multiply(product, journal), precision)
 
     def _precision(self, precision: str | None) -> str:
         return self._options.precision if precision is None else options.precision(precision)
@@ -286,7 +223,7 @@ class Scheduler:
 
     def _planner(self) -> Planner:
         described = self._inventory.described
-        return self._router.planner() if described is None else Planner(described)
+        return self._conductor.router.planner() if described is None else Planner(described)
 
     def _thresholds(self, dtype: npt.DTypeLike) -> Thresholds:
         unit = self._problem([1, 1, 1], dtype, None)
@@ -294,22 +231,4 @@ class Scheduler:
 
     def _kernel_in_use(self, index: int, dtype: npt.DTypeLike) -> str | None:
         name = next(name for name, x in self._inventory.devices.items() if x.index == index)
-        return self._start(name, dtype)
-
-    def _start(self, name: str, dtype: npt.DTypeLike) -> str | None:
-        """Start a device for a type. Returns the kernel that it will use, if any."""
-        unit, kernel = self._problem([1, 1, 1], dtype, None), None
-        messages: list[str] = []
-        with self._fleet.turn():
-            for device in self._router.planner().machine.accelerators:
-                if device.name == name and (planned := device.kernels(unit)):
-                    given = np.dtype(unit.dtype), planned[0].name, messages.append
-                    try:
-                        kernel = self._fleet.submit(
-                            name, self._fleet.engine(name).warm, *given
-                        ).result()
-                    except EngineFault as fault:
-                        messages.append(f"{name} failed to start, and will not be used: {fault}")
-                        self._fleet.dismiss(name)
-        warn_caller(messages)
-        return kernel
+        return self._conductor.start(self._problem([1, 1, 1], dtype, None)).get(name)

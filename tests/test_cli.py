@@ -22,7 +22,8 @@ from hetmm.cli.problem import Problem, Shape
 
 EVERY_FLAG = (
     "--devices 0,1 --no-cpu --memory-limit 2GiB --k0 0 --k1 900 --recursion-point 500 "
-    "--precision high --no-tensor-cores --deterministic --profile a8-3850 --trace t.json"
+    "--precision high --no-tensor-cores --winograd auto --deterministic --profile a8-3850 "
+    "--trace t.json"
 )
 
 
@@ -58,6 +59,7 @@ def test_flags_become_the_options_of_the_same_name():
         "recursion_point": 500,
         "precision": "high",
         "tensor_cores": False,
+        "winograd": "auto",
         "deterministic": True,
         "profile": "a8-3850",
         "trace": "t.json",

@@ -36,7 +36,8 @@ class Execution:
     def __init__(self, scheduler: Scheduler, kernel: str | None) -> None:
         self.done: set[int] = set()
         """The ids of the entries whose results are complete."""
-        self._scheduler, self._router = scheduler, scheduler._router
+        self._conductor, self._recorder = scheduler._conductor, scheduler._recorder
+        self._router = self._conductor.router
         self._restriction = Restriction(kernel)
         self._precision = scheduler._precision("high" if kernel == WGMMA_F16X3 else None)
 
@@ -46,7 +47,7 @@ class Execution:
 
     def run(self, waves: Sequence[Sequence[Entry]]) -> None:
         label = f"a batch of {sum(map(len, waves))}"
-        with self._scheduler._recording(label, time.perf_counter()) as journal:
+        with self._recorder.recording(label, time.perf_counter()) as journal:
             for wave in waves:
                 self._run_wave(wave, journal)
 
@@ -113,7 +114,7 @@ class Execution:
         terms = sum(blueprint.problem.whole.terms() for blueprint in blueprints)
         # The lanes hold the shapes. Of the problem, only its type and its total are left to read.
         total = replace(blueprints[0].problem, m=1, n=1, k=terms, count=1)
-        if not self._scheduler._try_lanes(_product(total, entries), lanes, journal):
+        if not self._conductor.try_lanes(_product(total, entries), lanes, journal):
             return False
         self._finished(entries)
         return True
@@ -144,7 +145,7 @@ class Execution:
         return spread
 
     def _multiply(self, product: Product, journal: Journal) -> None:
-        self._scheduler._multiply(product, journal, self._restriction)
+        self._conductor.multiply(product, journal, self._restriction)
 
     def _alone(self, entry: Entry) -> Problem:
         shapes, dtype = Call.matmul(entry.a, entry.b, entry.out).shapes, summed_in(entry.dtype)

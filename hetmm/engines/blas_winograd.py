@@ -1,6 +1,6 @@
 """Winograd's recursion over BLAS, in an order that needs only two temporaries a level.
 
-The order is the one that Douglas, Heroux, Slishman and Smith published in 1994.
+The quadrants of C hold the other products until they are summed.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ _renamed: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 def trace_by_rank(scheduler: Scheduler) -> None:
     """From now on, rank 3 of the world writes `run.rank3.json` in place of `run.json`."""
     if (path := scheduler._options.trace) and scheduler not in _renamed:
-        scheduler._trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
+        scheduler._recorder.trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
         _renamed.add(scheduler)
 
 
@@ -33,9 +33,9 @@ def finish(scheduler: Scheduler, reports: Sequence[Report], courier: Meter, star
     for report in reports:
         for engine in report.engines:
             by_name[engine.name].append(engine)
-    scheduler._last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
-    if scheduler._trace:
-        scheduler._trace.add("distributed product", start, stop, [courier])
+    scheduler._recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
+    if scheduler._recorder.trace:
+        scheduler._recorder.trace.add("distributed product", start, stop, [courier])
 
 
 def _summed(parts: Sequence[EngineReport]) -> EngineReport:
