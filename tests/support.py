@@ -1,6 +1,18 @@
 """Helpers that several test modules share."""
 
+import importlib
+
 import numpy as np
+import pytest
+
+import hetmm
+
+
+def needed(name):
+    """A library that `make test` installs. Only a GPU machine, perhaps offline, may lack it."""
+    if any(device.kind == "gpu" and not device.simulated for device in hetmm.devices()):
+        return pytest.importorskip(name)
+    return importlib.import_module(name)
 
 
 def launches(scheduler):

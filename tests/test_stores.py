@@ -1,6 +1,5 @@
 """Memory maps, HDF5 datasets and Zarr arrays as operands and results, never read whole."""
 
-import importlib
 import itertools
 import threading
 import time
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from numerics import assert_identical
 from routes import FLOATS, route_fixture
-from support import whole_numbers
+from support import needed, whole_numbers
 
 import hetmm
 
@@ -21,9 +20,7 @@ class Files:
 
     def __init__(self, kind, folder):
         self._kind, self._folder, self._numbers = kind, folder, itertools.count()
-        if kind == "zarr" and any(device.kind == "gpu" for device in hetmm.devices()):
-            pytest.importorskip("zarr")
-        self._library = importlib.import_module(kind)
+        self._library = needed(kind)
 
     def make(self, values, name=None):
         path = self._folder / (name or str(next(self._numbers)))
