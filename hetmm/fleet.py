@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hetmm.host.crew import Crew
 
 _FAULT_IN_BYTES = 256 << 20  # at a time, so that Ctrl-C is seen in between
+_WORTH_WAKING = 1 << 18  # entries to pack
 _CANCEL_SECONDS = 0.05
 
 _fleets: weakref.WeakSet[Fleet] = weakref.WeakSet()
@@ -92,7 +93,10 @@ class Fleet:
         self.dismissed.add(name)
         self._stop(name)
 
-    def fault_in(self, job: Job) -> None:
+    def lend_a_hand(self, job: Job) -> None:
+        problem = job.product.problem
+        if self._crew and problem.count * (problem.m + problem.n) * problem.k > _WORTH_WAKING:
+            self._crew.rouse()
         if self._crew and job.product.fresh is not None:
             memory = job.product.fresh.reshape(-1).view("u1")
             for start in range(0, len(memory), _FAULT_IN_BYTES):

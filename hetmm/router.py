@@ -25,6 +25,7 @@ TINY_VOLUME = 192**3
 
 _FUTURE_PER_PAST = 4  # a program that has been multiplying is taken to go on this much longer
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
+_MOST_DIRECT_SHAPES = 256
 _DIRECT_SECONDS = 0.1  # the longest product that skips planning
 
 
@@ -56,6 +57,8 @@ class Router:
 
         self.direct_volume = 0
         """A product of two plain matrices whose m·n·k is under this may go straight to NumPy."""
+        self.direct_shapes: set[tuple[int, int, int, str]] = set()
+        """So may these: an m, n, k and type whose plan was one call of BLAS."""
         binding = (options.k0, options.k1, options.recursion_point, options.profile)
         watched = options.progress or options.trace or options.winograd not in (0, "auto")
         self._may_skip = options.use_cpu and not watched
@@ -79,6 +82,7 @@ class Router:
                 return blueprint
 
         blueprint = self.when_warm(problem)
+        self._note_if_direct(blueprint)
         if eager or self._fleet.started or blueprint.engines == (BLAS,):
             return blueprint
         instead = on_host.plan(problem)
@@ -122,6 +126,17 @@ class Router:
             machine = restriction.on(replace(machine, accelerators=left))
             self._planners[without, restriction] = Planner(machine)
         return self._planners[without, restriction]
+
+    def _note_if_direct(self, blueprint: Blueprint) -> None:
+        problem, blocking = blueprint.problem, blueprint.tiling.blockings.get(BLAS)
+        if blueprint.engines != (BLAS,) or blocking is None or _has_bindings(blueprint.machine):
+            return
+        one_call = blocking.shape.entries * blocking.depth >= problem.m * problem.n * problem.k
+        plain = problem.in_place and problem.count == 1 and not blocking.levels
+        if self._may_skip and one_call and plain and not problem.symmetric:
+            if len(self.direct_shapes) >= _MOST_DIRECT_SHAPES:
+                self.direct_shapes.clear()
+            self.direct_shapes.add((problem.m, problem.n, problem.k, problem.dtype))
 
     def _set_direct_volume(self, planner: Planner) -> None:
         """Up to a brief product, or to the first cube that a device wins: no shape wins sooner."""

@@ -82,7 +82,10 @@ class Scheduler:
         if (
             type(a) is type(b) is np.ndarray
             and a.ndim == b.ndim == 2
-            and (volume := a.size * b.shape[1]) < router.direct_volume
+            and (
+                (volume := a.size * b.shape[1]) < router.direct_volume
+                or (len(a), b.shape[1], len(b), a.dtype.name) in router.direct_shapes
+            )
             and a.dtype is b.dtype in delegation.BLAS_TYPES
             and (
                 # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.

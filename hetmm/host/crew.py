@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
+import os
 import queue
 import struct
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +47,7 @@ class Crew(Hands):
         self._unpacking = _Rows(self._board, native.UNPACKING_ROWS)
         self._background = _Rows(self._board, native.BACKGROUND_ROWS)
         self._helpers = [self._start_helper(row) for row in helpers]
+        _keep_apart(self._helpers)
 
     def _start_helper(self, row: int) -> threading.Thread:
         self._board[row, native.LOCK] = lock = _allocate_lock()
@@ -56,20 +60,28 @@ class Crew(Hands):
 
     def pack(self, target: np.ndarray, source: np.ndarray) -> Extent:
         """Copy `source`, of any type and layout, into the dense floating-point `target`."""
+        return self.start_packing(target, source).finish()
+
+    def start_packing(self, target: np.ndarray, source: np.ndarray) -> Errand:
+        """As `pack`, but returns while the helpers work, unless the source needs converting."""
         if _is_native(source, target.dtype):
-            return _run(self._packing, native.COPY, source, target)
+            return Errand(self._packing, native.COPY, source, target)
         super().copy(target, source)
-        return self.scan(target)
+        return Errand(self._packing, native.SCAN, target, target)
 
     def scan(self, block: np.ndarray) -> Extent:
         """The extent of a floating-point block whose lines are contiguous."""
-        return _run(self._packing, native.SCAN, block, block)
+        return Errand(self._packing, native.SCAN, block, block).finish()
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         if _is_native(source, target.dtype) and _is_native(target, target.dtype):
-            _run(self._unpacking, native.COPY, source, target)
+            Errand(self._unpacking, native.COPY, source, target).finish()
         else:
             super().copy(target, source)
+
+    def rouse(self) -> None:
+        """Wake the helpers for work that is about to come."""
+        native.rouse(self._board)
 
     def fault_in(self, fresh: np.ndarray) -> None:
         """Have the system map a contiguous array's pages, using helpers that are idle."""
@@ -77,7 +89,8 @@ class Crew(Hands):
         skip = -start % _HUGE_PAGE_BYTES
         if fresh.nbytes > skip:
             shape = (_HUGE_PAGE_BYTES, fresh.nbytes - skip, 0, 0)
-            self._background.run((native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0))
+            fields = (native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0)
+            self._background.finish(self._background.post(fields))
 
     def close(self) -> None:
         """Call it once, when nothing else uses the crew."""
@@ -89,34 +102,62 @@ class Crew(Hands):
 
 
 class _Rows:
-    """Rows of the board that are equally urgent. A poster borrows one for each job."""
+    """Rows of the board that are equally urgent. A job borrows one."""
 
     def __init__(self, board: np.ndarray, rows: range) -> None:
-        self._board = board
-        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.board = board
+        self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for row in rows:
-            self._free.put(row)
+            self.free.put(row)
 
-    def run(self, fields: tuple[int, ...]) -> tuple[int, int]:
-        row = self._free.get()
+    def post(self, fields: tuple[int, ...]) -> int:
+        row = self.free.get()
+        native.post(self.board, row, fields)
+        return row
+
+    def finish(self, row: int) -> tuple[int, int]:
         try:
-            return native.run(self._board, row, fields)
+            return native.finish(self.board, row)
         finally:
-            self._free.put(row)
+            self.free.put(row)
 
 
-def _run(rows: _Rows, operation: int, source: np.ndarray, target: np.ndarray) -> Extent:
-    lines, line_bytes = source.shape[1], source.shape[2] * source.itemsize
-    if source.strides[1] == target.strides[1] == line_bytes:
-        lines, line_bytes = 1, lines * line_bytes
-    real_bytes = source.itemsize // 2 if source.dtype.kind == "c" else source.itemsize
-    fields = (
-        *(operation, _MAGNITUDE_MASKS[real_bytes], _PIECE_BYTES, source.nbytes),
-        *(lines, line_bytes),
-        *(source.ctypes.data, *source.strides[:2]),
-        *(target.ctypes.data, *target.strides[:2]),
-    )
-    return _extent(*rows.run(fields), real_bytes)
+class Errand:
+    """A copy or a scan that the helpers have begun. It must be finished, and only once."""
+
+    def __init__(self, rows: _Rows, operation: int, source: np.ndarray, target: np.ndarray) -> None:
+        lines, line_bytes = source.shape[1], source.shape[2] * source.itemsize
+        if source.strides[1] == target.strides[1] == line_bytes:
+            lines, line_bytes = 1, lines * line_bytes
+        self._real_bytes = source.itemsize // 2 if source.dtype.kind == "c" else source.itemsize
+        fields = (
+            *(operation, _MAGNITUDE_MASKS[self._real_bytes], _PIECE_BYTES, source.nbytes),
+            *(lines, line_bytes),
+            *(source.ctypes.data, *source.strides[:2]),
+            *(target.ctypes.data, *target.strides[:2]),
+        )
+        self._arrays = source, target  # the helpers hold only their addresses
+        self._rows, self._row = rows, rows.post(fields)
+
+    @property
+    def done(self) -> bool:
+        return not self._rows.board[self._row, native.UNFINISHED]
+
+    def finish(self) -> Extent:
+        """Join in until it is done. Returns the extent of the source."""
+        return _extent(*self._rows.finish(self._row), self._real_bytes)
+
+
+def _keep_apart(helpers: Sequence[threading.Thread]) -> None:
+    """Give each helper cores of its own, and leave two to the threads that post.
+
+    In a virtual machine an idle core looks busy, so woken threads pile up on a few others.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))[2:]
+        for index, helper in enumerate(helpers if len(helpers) <= len(cores) else ()):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(helper.native_id or 0, cores[index :: len(helpers)])
 
 
 def _is_native(block: np.ndarray, dtype: np.dtype) -> bool:

@@ -19,7 +19,7 @@ COPY, SCAN, TOUCH = range(3)
 
 # Rows of the board: the header, the jobs, the helpers. A helper serves the first job that waits.
 # Packing comes first, since a device may be starving for it; the others fill its gaps.
-PACKING_ROWS, UNPACKING_ROWS, BACKGROUND_ROWS = range(1, 9), range(9, 17), range(17, 18)
+PACKING_ROWS, UNPACKING_ROWS, BACKGROUND_ROWS = range(1, 17), range(17, 25), range(25, 26)
 FIRST_JOB, FIRST_HELPER = PACKING_ROWS.start, BACKGROUND_ROWS.stop
 ROW_LENGTH = 32
 
@@ -162,15 +162,20 @@ def serve(board: Any, helper_row: int) -> None:
             machine.relax(board[0, YIELD])
 
 
-@_compiled("UniTuple(int64, 2)(int64[:, ::1], int64, UniTuple(int64, 12))")
-def run(board: Any, row: int, fields: tuple[int, ...]) -> tuple[int, int]:
-    """Post a job whose `fields` start at OPERATION, and see it through. Returns the scan."""
+@_compiled("void(int64[:, ::1], int64, UniTuple(int64, 12))")
+def post(board: Any, row: int, fields: tuple[int, ...]) -> None:
+    """Offer the helpers a job whose `fields` start at OPERATION."""
     for column, value in enumerate(fields):
         board[row, OPERATION + column] = value
     pieces = -(-board[row, TOTAL_BYTES] // board[row, PIECE_BYTES])
     board[row, UNFINISHED], board[row, LEAST], board[row, GREATEST] = pieces, WORD, 0
     machine.atomic_swap(_cell(board, row, UNCLAIMED), pieces)
     _wake(board, min(pieces - 1, _WAKE_AT_ONCE))
+
+
+@_compiled("UniTuple(int64, 2)(int64[:, ::1], int64)")
+def finish(board: Any, row: int) -> tuple[int, int]:
+    """Work on a posted job until it is done. Returns the scan."""
     while machine.atomic_load(_cell(board, row, UNFINISHED)):
         if not _take_piece(board, row):
             machine.relax(board[0, YIELD])
@@ -178,6 +183,11 @@ def run(board: Any, row: int, fields: tuple[int, ...]) -> tuple[int, int]:
 
 
 @_compiled("void(int64[:, ::1])")
+def rouse(board: Any) -> None:
+    _wake(board, len(board))
+
+
+@_compiled("void(int64[:, ::1])")
 def dismiss(board: Any) -> None:
     machine.atomic_swap(_cell(board, 0, STOP), 1)
-    _wake(board, len(board))
+    rouse(board)

@@ -23,9 +23,10 @@ _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lac
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
-# The host's work for a block and for a tile, counted in launches. From timelines on an H100.
+# The host's work for a block and for a tile, counted in launches. From timelines on an H200.
 _CALLS_PER_BLOCK = 4
 _CALLS_PER_TILE = 4
+_UNPACKING_COST = 1.25  # against packing the same bytes
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,10 @@ def on_device(
     blocks, up_bytes = _uploads(problem, blocking, share)
     down_bytes = tiles * blocking.shape.entries * problem.itemsize
 
-    feeding = up_bytes / packing + (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
-    draining = down_bytes / packing + tiles * _CALLS_PER_TILE * link.launch_seconds
+    calls = (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
+    feeding = max(up_bytes / packing + calls / 2, calls)  # packing runs ahead of about half
+    unpacked_bytes = down_bytes * _UNPACKING_COST
+    draining = unpacked_bytes / packing + tiles * _CALLS_PER_TILE * link.launch_seconds
     upload = max(feeding, up_bytes / link.upload_bytes_per_second)
     download = max(draining, down_bytes / link.download_bytes_per_second)
     compute = tiles * share.k * _seconds_per_k(problem, engine, blocking, min(tiles, 2))
@@ -140,7 +143,9 @@ def on_device(
         middle = max(
             pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
         )
-    return Cost(ends + middle, max(upload, compute, download) / tiles, up_bytes + down_bytes, ends)
+    return Cost(
+        ends + middle, max(upload, compute, download) / tiles, up_bytes + unpacked_bytes, ends
+    )
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:

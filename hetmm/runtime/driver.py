@@ -39,8 +39,8 @@ class Devices(Protocol):
     def dismiss(self, name: str) -> None:
         """Never use this engine again."""
 
-    def fault_in(self, job: Job) -> None:
-        """Map the pages of a new result, while the engines upload."""
+    def lend_a_hand(self, job: Job) -> None:
+        """Use the caller's idle thread: wake the crew, and map the pages of a new result."""
 
 
 class Driver:
@@ -80,7 +80,7 @@ class Driver:
                 feed = attempt.feed(lane, engine)
                 self._runs[feed] = self._devices.submit(lane.engine, _run, engine, feed, self._job)
         if own_feed is None:
-            self._devices.fault_in(self._job)
+            self._devices.lend_a_hand(self._job)
         else:
             with cores.leaving_some(machine.host.cores) if self._runs else contextlib.nullcontext():
                 _run(_BLAS, own_feed, self._job)

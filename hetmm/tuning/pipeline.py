@@ -45,7 +45,7 @@ def fit(
 
     hosts = [
         replace(host, packing_bytes_per_second=timing.rounded(host.packing_bytes_per_second * x))
-        for x in (1.0, 0.9, 0.8, 0.7, 0.6)
+        for x in (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
     ]
     links = [
         replace(profile.link, call_seconds=timing.rounded(x), launch_seconds=timing.rounded(y))

@@ -73,6 +73,9 @@ class PanelCache:
         self._current = dict.fromkeys(_strips(product, task), task.tiles[0].inner)
         self._step_start = 0
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
     def get(self, key: Key) -> Entry | None:
         if entry := self._entries.get(key):
             entry.last_round = self._round

@@ -53,9 +53,12 @@ class Feeder:
     def run(self) -> None:
         product, cache = self._feed.product, self._rig.cache
         cache.foresee(product, self._feed.likely_tasks())
-        while task := self._feed.take():
-            cache.begin(product, task)
-            self._run_task(task)
+        try:
+            while task := self._feed.take():
+                cache.begin(product, task)
+                self._run_task(task)
+        finally:
+            self._rig.link.settle()
         if self._commands:
             self._send()
 

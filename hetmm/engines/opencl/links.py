@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.meter import PACK, UPLOAD, Meter
-from hetmm.engines.opencl import events, pinned
+from hetmm.engines.opencl import pinned
 from hetmm.engines.opencl.events import Command
 from hetmm.engines.opencl.memory import Slot
-from hetmm.host.crew import Crew
+from hetmm.host.crew import Crew, Errand
 from hetmm.host.extent import Extent
 
 # Each chunk costs the host about 0.1 ms besides its copying, and pinning costs 0.4 s a GiB.
 CHUNK_BYTES = 32 << 20
-_UPLOAD_CHUNKS = 3
+_UPLOAD_CHUNKS = 4
 _DOWNLOAD_CHUNKS = 3
 
 Shape = tuple[int, int, int]
@@ -38,9 +37,21 @@ class Link(Protocol):
     down: cl.CommandQueue
 
     def upload(
-        self, block: np.ndarray, dtype: np.dtype, slot: Slot, meter: Meter, log: Log
+        self,
+        block: np.ndarray,
+        dtype: np.dtype,
+        slot: Slot,
+        meter: Meter,
+        log: Log,
+        next_block: Callable[[], np.ndarray | None],
     ) -> Extent:
-        """Start copying the block, densely and as `dtype`, into the slot."""
+        """Start copying the block, densely and as `dtype`, into the slot.
+
+        It may ask for the block that is likely to follow, and begin on that.
+        """
+
+    def settle(self) -> None:
+        """Stop reading any block that did not follow after all."""
 
     def download(
         self, slot: Slot, offset: int, shape: Shape, dtype: np.dtype
@@ -73,6 +84,30 @@ def profiled_queue(context: cl.Context) -> cl.CommandQueue:
     return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
 
+def _pieces(block: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
+    starts = (
+        (divmod(line, block.shape[1]), shape) for line, shape in chunks(block.shape, dtype.itemsize)
+    )
+    return [block[i : i + shape[0], j : j + shape[1]] for (i, j), shape in starts]
+
+
+def _same_view(first: np.ndarray, second: np.ndarray) -> bool:
+    alike = (first.shape, first.strides, first.dtype) == (
+        second.shape,
+        second.strides,
+        second.dtype,
+    )
+    return alike and first.ctypes.data == second.ctypes.data
+
+
+class _Packing(NamedTuple):
+    piece: np.ndarray
+    cell: pinned.Cell
+    staged: np.ndarray
+    start: float
+    errand: Errand
+
+
 class StagedLink:
     """For a device with its own memory. Copies from pageable memory are several times slower."""
 
@@ -82,49 +117,78 @@ class StagedLink:
     def __init__(self, context: cl.Context, crew: Crew) -> None:
         self.up, self.down = profiled_queue(context), profiled_queue(context)
         self._context, self._crew = context, crew
-        count = _UPLOAD_CHUNKS + _DOWNLOAD_CHUNKS
-        ring = np.split(pinned.allocate(context, count * CHUNK_BYTES), count)
-        self._up_ring: deque[tuple[np.ndarray, cl.Event | None]] = deque(
-            (chunk, None) for chunk in ring[:_UPLOAD_CHUNKS]
-        )
-        self._down_ring = deque(ring[_UPLOAD_CHUNKS:])
+        self._up_ring = pinned.Ring(context, _UPLOAD_CHUNKS)
+        self._down_ring = pinned.Ring(context, _DOWNLOAD_CHUNKS)
+        self._packing: _Packing | None = None
+        self._pack_seconds = 0.0
 
     def upload(
-        self, block: np.ndarray, dtype: np.dtype, slot: Slot, meter: Meter, log: Log
+        self,
+        block: np.ndarray,
+        dtype: np.dtype,
+        slot: Slot,
+        meter: Meter,
+        log: Log,
+        next_block: Callable[[], np.ndarray | None],
     ) -> Extent:
+        """The crew is always a chunk ahead, so that it need not wait for Python."""
         meter.bytes_to_device += block.size * dtype.itemsize
         if rectangle := self.rectangle(block, dtype):
+            self.settle()
             self._sent(rectangle.upload(self.up, slot.buffer, slot.after), slot, log)
             return self._crew.scan(block)
-        extent = Extent()
-        for first_line, shape in chunks(block.shape, dtype.itemsize):
-            plane, line = divmod(first_line, block.shape[1])
-            memory, last_use = self._up_ring[0]
-            if last_use:
-                events.wait(last_use, self.naps)
-            staged, start = np.ndarray(shape, dtype, memory), time.perf_counter()
-            extent |= self._crew.pack(
-                staged, block[plane : plane + shape[0], line : line + shape[1]]
+
+        pieces = _pieces(block, dtype)
+        if not (self._packing and _same_view(self._packing.piece, pieces[0])):
+            self.settle()
+            self._start_packing(pieces[0], dtype)
+        extent, offset = Extent(), 0
+        for index in range(1, len(pieces) + 1):
+            following = (
+                pieces[index] if index < len(pieces) else self._first_of(next_block(), dtype)
             )
-            meter.spent(PACK, start)
-            event = cl.enqueue_copy(
-                self.up,
-                slot.buffer,
-                staged,
-                dst_offset=first_line * shape[2] * dtype.itemsize,
-                wait_for=slot.after if first_line == 0 else None,
-                is_blocking=False,
+            cell, staged, found = self._finish_packing(meter)
+            if following is not None:
+                self._start_packing(following, dtype)
+            after = None if offset else slot.after
+            cell.last_use = cl.enqueue_copy(
+                self.up, slot.buffer, staged, dst_offset=offset, wait_for=after, is_blocking=False
             )
-            self._up_ring[0] = memory, event
-            self._up_ring.rotate(-1)
-            self._sent(event, slot, log)
+            self._sent(cell.last_use, slot, log)
+            extent, offset = extent | found, offset + staged.nbytes
         return extent
+
+    def settle(self) -> None:
+        if packing := self._packing:
+            self._packing = None
+            packing.errand.finish()
+
+    def _first_of(self, block: np.ndarray | None, dtype: np.dtype) -> np.ndarray | None:
+        if block is None or block.dtype != dtype or self.rectangle(block, dtype):
+            return None
+        return _pieces(block, dtype)[0]
+
+    def _start_packing(self, piece: np.ndarray, dtype: np.dtype) -> None:
+        cell, staged = self._up_ring.take(piece.shape, dtype)
+        start = time.perf_counter()
+        self._packing = _Packing(
+            piece, cell, staged, start, self._crew.start_packing(staged, piece)
+        )
+
+    def _finish_packing(self, meter: Meter) -> tuple[pinned.Cell, np.ndarray, Extent]:
+        assert self._packing
+        (_, cell, staged, start, errand), self._packing = self._packing, None
+        unattended = errand.done
+        extent, seconds = errand.finish(), time.perf_counter() - start
+        # Nobody saw when an unattended chunk ended, so it counts for no more than the last did.
+        self._pack_seconds = min(seconds, self._pack_seconds or seconds) if unattended else seconds
+        meter.spent(PACK, start, start + self._pack_seconds)
+        return cell, staged, extent
 
     def download(
         self, slot: Slot, offset: int, shape: Shape, dtype: np.dtype
     ) -> tuple[np.ndarray, cl.Event]:
-        staged = np.ndarray(shape, dtype, self._down_ring[0])
-        self._down_ring.rotate(-1)
+        _, staged = self._down_ring.take(shape, dtype)
         event = cl.enqueue_copy(
             self.down,
             staged,
@@ -159,7 +223,13 @@ class MappedLink:
         self._crew = crew
 
     def upload(
-        self, block: np.ndarray, dtype: np.dtype, slot: Slot, meter: Meter, log: Log
+        self,
+        block: np.ndarray,
+        dtype: np.dtype,
+        slot: Slot,
+        meter: Meter,
+        log: Log,
+        next_block: Callable[[], np.ndarray | None],
     ) -> Extent:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION
         mapped, _ = cl.enqueue_map_buffer(
@@ -173,6 +243,9 @@ class MappedLink:
         log(Command(UPLOAD, event))
         slot.written(self.up, event)
         return extent
+
+    def settle(self) -> None:
+        pass
 
     def download(
         self, slot: Slot, offset: int, shape: Shape, dtype: np.dtype

@@ -16,6 +16,7 @@ from hetmm.engines.opencl.rig import Rig
 from hetmm.engines.opencl.toolkit import Tools
 from hetmm.engines.protocol import Feed
 from hetmm.host.extent import Extent
+from hetmm.operands.product import Source
 from hetmm.planning import winograd
 from hetmm.planning.blocking import UPLOAD_BUFFERS, Footprint
 from hetmm.planning.shapes import Tile
@@ -40,6 +41,14 @@ class PanelMaker:
         self._plain = Method(tools.portable, 0)
         self._uploads: deque[Slot] = deque()
         self._sums: list[Slot] = []
+        self._expected: Key | None = None
+        self._forecast = (
+            (tile, step, of_b)
+            for task in feed.likely_tasks()
+            for step in task.steps(feed.blocking.depth)
+            for tile in task.tiles
+            for of_b in (False, True)
+        )
 
     @property
     def scratch(self) -> tuple[Slot, ...]:
@@ -67,26 +76,40 @@ class PanelMaker:
         left = self._panel(tile, step, method, None)
         return left, self._panel(tile, step, method, left)
 
+    def _block(self, tile: Tile, step: range, of_b: bool) -> tuple[Source, range, Key]:
+        """The operand, the block's rows in it, and the key of its panel for the fast method."""
+        product = self._product
+        source, rows = (product.right, tile.columns) if of_b else (product.left, tile.rows)
+        form = self._parts, of_b and bool(self._fast.levels)
+        return source, rows, Key(source.strip(tile.items, rows), step, self._fast, form)
+
+    def _next_block(self, current: Key) -> np.ndarray | None:
+        """The next that the device lacks, as long as the work goes as foreseen."""
+        if self._expected not in (None, current):
+            return None
+        for tile, step, of_b in self._forecast:
+            source, rows, key = self._block(tile, step, of_b)
+            if key != current and key not in self._rig.cache:
+                self._expected, view = key, source.stack.view(tile.items, rows, step)
+                return None if view is None else _as_lines(view)
+        return None
+
     def _panel(self, tile: Tile, step: range, method: Method, left: Entry | None) -> Entry:
         """The left block's panel or, given that, the right one's."""
         cache, of_b = self._rig.cache, left is not None
-        source, rows = (
-            (self._product.right, tile.columns) if of_b else (self._product.left, tile.rows)
-        )
-        form = self._parts, of_b and bool(self._fast.levels)
-        key = Key(source.strip(tile.items, rows), step, method, form)
+        source, rows, fast_key = self._block(tile, step, of_b)
+        key = fast_key if method == self._fast else fast_key._replace(method=method)
         if entry := cache.get(key):
             return entry
-        refused = cache.get(key._replace(method=self._fast))
+        refused = cache.get(fast_key)
         if refused and refused.method == method:
             return refused
 
         block = source.stack.read(tile.items, rows, step)
         layout = Layout(len(block), len(rows), len(step), _lies_by_rows(block), self._parts)
         upload = self._upload_buffer(left)
-        lines = block if layout.rows_first else block.swapaxes(1, 2)
-        link, meter = self._rig.link, self._feed.meter
-        extent = link.upload(lines, self._product.dtype, upload, meter, self._log)
+        given = _as_lines(block), self._product.dtype, upload, self._feed.meter, self._log
+        extent = self._rig.link.upload(*given, lambda: self._next_block(key))
         flushes = self._rig.flushes_subnormals and self._real_dtype == "float32"
         if flushes and extent.smallest < _SMALLEST_NORMAL:
             raise Subnormal
@@ -131,6 +154,10 @@ class PanelMaker:
         else:
             self._uploads.rotate(-1)
         return self._uploads[-1]
+
+
+def _as_lines(block: np.ndarray) -> np.ndarray:
+    return block if _lies_by_rows(block) else block.swapaxes(1, 2)
 
 
 def _lies_by_rows(block: np.ndarray) -> bool:

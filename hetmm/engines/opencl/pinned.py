@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
+
+from hetmm.engines.opencl import events
+
+_LEAST_CELL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,31 @@ def allocate(context: cl.Context, size_bytes: int) -> np.ndarray:
         cl.CommandQueue(context), buffer, flags, 0, (size_bytes,), np.uint8
     )
     return np.asarray(memory)
+
+
+@dataclass
+class Cell:
+    memory: np.ndarray | None = None
+    last_use: cl.Event | None = None
+    """A transfer that must end before the cell is used again."""
+
+
+class Ring:
+    """Staging memory, used cell after cell. Pinning is slow, so cells grow only as needed."""
+
+    def __init__(self, context: cl.Context, cells: int) -> None:
+        self._context, self._cells = context, itertools.cycle([Cell() for _ in range(cells)])
+        self._cell_bytes = _LEAST_CELL_BYTES
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Cell, np.ndarray]:
+        cell, size_bytes = next(self._cells), math.prod(shape) * dtype.itemsize
+        if cell.last_use:
+            events.wait(cell.last_use, nap=True)
+            cell.last_use = None
+        self._cell_bytes = max(self._cell_bytes, 1 << (size_bytes - 1).bit_length())
+        if cell.memory is None or cell.memory.nbytes < size_bytes:
+            cell.memory = allocate(self._context, self._cell_bytes)
+        return cell, np.ndarray(shape, dtype, cell.memory)
 
 
 def empty(context: cl.Context, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
