@@ -314,6 +314,10 @@ def other_communicators():
         multiply_and_check(a[:10], b)
 
 
+def the_device_is_a_gpu():
+    assert hetmm.devices()[DEVICES[0]].kind == "gpu"
+
+
 def a_large_product():
     multiply_and_check(*operands(3001, 4100, 2050))
     assert all(WORLD.allgather(launches(SCHEDULER)))

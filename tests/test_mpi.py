@@ -27,7 +27,8 @@ ON_ANY_ENGINE = (
 def run_cases(ranks, devices, cases, folder):
     arguments = ("-m", "mpi4py", CASES, folder, json.dumps(devices), *cases)
     job = run_python(ranks, arguments, LIMIT_SECONDS)
-    assert (job.returncode, job.stdout.split()) == (0, list(cases)), job.stderr
+    printed = job.stdout.replace("\x1b[0m", "")  # some libraries reset the colour as they exit
+    assert (job.returncode, printed.split()) == (0, list(cases)), job.stderr
 
 
 def multiply(ranks, folder, *flags):
@@ -55,7 +56,7 @@ def test_on_pocl(ranks, pocl_pair, tmp_path):
 @pytest.mark.gpu
 def test_two_ranks_share_one_gpu(device, tmp_path):
     assert hetmm.devices()[device].kind == "gpu"
-    run_cases(2, [device], ["a_large_product", *ON_ANY_ENGINE, "a_goes_up_once"], tmp_path)
+    run_cases(2, [device], ["the_device_is_a_gpu", "a_large_product", *ON_ANY_ENGINE, "a_goes_up_once"], tmp_path)
 
 
 def test_command_multiplies_on_a_device(device, tmp_path):

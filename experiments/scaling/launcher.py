@@ -45,7 +45,10 @@ def run_python(
     ranks: int, arguments: Sequence[object], limit_seconds: float, **environment: str
 ) -> subprocess.CompletedProcess[str]:
     """`mpiexec -n RANKS python ARGUMENTS`, with this checkout on the path."""
-    command = [*_own_network(), _mpiexec(), "-n", str(ranks), sys.executable, *map(str, arguments)]
+    # A launcher that loads OpenCL itself may cut its copy of this list down to the first driver.
+    drivers = [f"{name}={os.environ[name]}" for name in os.environ if name.startswith("OCL_ICD")]
+    rank = ["env", *drivers, sys.executable, *map(str, arguments)]
+    command = [*_own_network(), _mpiexec(), "-n", str(ranks), *rank]
     path = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
     with subprocess.Popen(
         command,

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
-import os
 import queue
 import struct
 import sys
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +44,6 @@ class Crew(Hands):
         self._unpacking = _Rows(self._board, native.UNPACKING_ROWS)
         self._background = _Rows(self._board, native.BACKGROUND_ROWS)
         self._helpers = [self._start_helper(row) for row in helpers]
-        _keep_apart(self._helpers)
 
     def _start_helper(self, row: int) -> threading.Thread:
         self._board[row, native.LOCK] = lock = _allocate_lock()
@@ -146,18 +142,6 @@ class Errand:
     def finish(self) -> Extent:
         """Join in until it is done. Returns the extent of the source."""
         return _extent(*self._rows.finish(self._row), self._real_bytes)
-
-
-def _keep_apart(helpers: Sequence[threading.Thread]) -> None:
-    """Give each helper cores of its own, and leave two to the threads that post.
-
-    In a virtual machine an idle core looks busy, so woken threads pile up on a few others.
-    """
-    if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))[2:]
-        for index, helper in enumerate(helpers if len(helpers) <= len(cores) else ()):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(helper.native_id or 0, cores[index :: len(helpers)])
 
 
 def _is_native(block: np.ndarray, dtype: np.dtype) -> bool:

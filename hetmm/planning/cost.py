@@ -26,6 +26,7 @@ _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on 
 # The host's work for a block and for a tile, counted in launches. From timelines on an H200.
 _CALLS_PER_BLOCK = 4
 _CALLS_PER_TILE = 4
+_LINE_START_BYTES = 1024  # what could have been copied in the time that a new line costs
 _UNPACKING_COST = 1.25  # against packing the same bytes
 
 
@@ -68,8 +69,8 @@ class Cost:
     """The pace of its tiles."""
     host_bytes: float = 0.0
     """What the host copies for it, or could have copied in the time that it takes of the cores."""
-    ends_seconds: float = 0.0
-    """The start and the finish, when the host is all but idle."""
+    idle_seconds: float = 0.0
+    """The start and the finish, when the host has nothing to copy."""
 
 
 def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
@@ -118,6 +119,9 @@ def on_device(
     blocks, up_bytes = _uploads(problem, blocking, share)
     down_bytes = tiles * blocking.shape.entries * problem.itemsize
 
+    # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
+    if blocking.shape.columns < problem.n:
+        packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * problem.itemsize)
     calls = (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
     feeding = max(up_bytes / packing + calls / 2, calls)  # packing runs ahead of about half
     unpacked_bytes = down_bytes * _UNPACKING_COST
@@ -143,15 +147,15 @@ def on_device(
         middle = max(
             pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
         )
-    return Cost(
-        ends + middle, max(upload, compute, download) / tiles, up_bytes + unpacked_bytes, ends
-    )
+    host_bytes = (up_bytes + unpacked_bytes) * host.packing_bytes_per_second / packing
+    idle = link.call_seconds + compute / launches / tiles  # earlier tiles keep the host busy
+    return Cost(ends + middle, max(upload, compute, download) / tiles, host_bytes, idle)
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:
     """The time of engines that run at once."""
     copying = sum(cost.host_bytes for cost in costs) / host.packing_bytes_per_second
-    seconds = max(max(cost.seconds, copying + cost.ends_seconds) for cost in costs)
+    seconds = max(max(cost.seconds, copying + cost.idle_seconds) for cost in costs)
     if len(costs) > 1:  # they cannot finish closer together than their tiles allow
         paces = [cost.tile_seconds for cost in costs]
         seconds += min(paces) + max(paces) / 2

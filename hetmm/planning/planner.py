@@ -129,7 +129,7 @@ class _Search:
         if machine.k1 is None:
             for count in range(2, everyone + 1):
                 best = _better(best, self._price(count), _WORTH_ANOTHER_DEVICE)
-            if machine.use_cpu and self._cpu_might_help(best):
+            if machine.use_cpu and machine.k0 is None and self._cpu_might_help(best):
                 best = _better(best, self._price(len(best.speeds), True), _WORTH_THE_CPU)
         if machine.use_cpu and machine.k0 is None:
             best = _better(self._only(0, with_blas=True), best, _WORTH_A_DEVICE)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pyopencl as cl
@@ -21,16 +19,20 @@ _OUT_OF_MEMORY = (
 )
 
 
-@contextmanager
-def faults() -> Iterator[None]:
-    """Turn the driver's errors into the runtime's."""
-    try:
-        yield
-    except cl.Error as error:
-        kind = OutOfMemory if isinstance(error, cl.MemoryError) else EngineFault
-        if _code(error) in _OUT_OF_MEMORY:
-            kind = OutOfMemory
-        raise kind(str(error).strip().partition("\n")[0]) from error
+class faults:
+    """Turns the driver's errors into the runtime's.
+
+    Made from a generator, it would form a cycle with the error, and so keep the operands alive.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            no_memory = isinstance(error, cl.MemoryError) or _code(error) in _OUT_OF_MEMORY
+            kind = OutOfMemory if no_memory else EngineFault
+            raise kind(str(error).strip().partition("\n")[0]) from error
 
 
 def _code(error: cl.Error) -> int | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,18 +47,23 @@ class Ring:
     """Staging memory, used cell after cell. Pinning is slow, so cells grow only as needed."""
 
     def __init__(self, context: cl.Context, cells: int) -> None:
-        self._context, self._cells = context, itertools.cycle([Cell() for _ in range(cells)])
-        self._cell_bytes = _LEAST_CELL_BYTES
+        self._context, self._cells = context, deque(Cell() for _ in range(cells))
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Cell, np.ndarray]:
-        cell, size_bytes = next(self._cells), math.prod(shape) * dtype.itemsize
+        self._cells.rotate()
+        cell, size_bytes = self._cells[0], math.prod(shape) * dtype.itemsize
         if cell.last_use:
             events.wait(cell.last_use, nap=True)
             cell.last_use = None
-        self._cell_bytes = max(self._cell_bytes, 1 << (size_bytes - 1).bit_length())
         if cell.memory is None or cell.memory.nbytes < size_bytes:
-            cell.memory = allocate(self._context, self._cell_bytes)
+            self._grow(max(_LEAST_CELL_BYTES, 1 << (size_bytes - 1).bit_length()))
         return cell, np.ndarray(shape, dtype, cell.memory)
+
+    def _grow(self, cell_bytes: int) -> None:
+        """A chunk that is still on its way keeps the old memory alive."""
+        memory = allocate(self._context, len(self._cells) * cell_bytes)
+        for cell, part in zip(self._cells, np.split(memory, len(self._cells)), strict=True):
+            cell.memory = part
 
 
 def empty(context: cl.Context, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
