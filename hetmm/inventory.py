@@ -10,7 +10,7 @@ from typing import Any
 
 from hetmm import hardware
 from hetmm.device import Device
-from hetmm.host import processor
+from hetmm.host import cblas, processor
 from hetmm.options import Options
 from hetmm.planning import lookup, profile_files
 from hetmm.planning.formats import PORTABLE
@@ -64,6 +64,7 @@ class Inventory:
         limit = options.memory_limit if isinstance(options.memory_limit, int) else None
         most = WINOGRAD_SCRATCH_BYTES if options.winograd else BLAS_SCRATCH_BYTES
         rules |= {"use_cpu": options.use_cpu, "winograd": options.winograd}
+        rules["blas_accumulates"] = cblas.available()
         return Machine(source, host, (), min(limit or most, most), **rules)
 
     @functools.cached_property

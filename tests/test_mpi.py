@@ -56,7 +56,12 @@ def test_on_pocl(ranks, pocl_pair, tmp_path):
 @pytest.mark.gpu
 def test_two_ranks_share_one_gpu(device, tmp_path):
     assert hetmm.devices()[device].kind == "gpu"
-    run_cases(2, [device], ["the_device_is_a_gpu", "a_large_product", *ON_ANY_ENGINE, "a_goes_up_once"], tmp_path)
+    run_cases(
+        2,
+        [device],
+        ["the_device_is_a_gpu", "a_large_product", *ON_ANY_ENGINE, "a_goes_up_once"],
+        tmp_path,
+    )
 
 
 def test_command_multiplies_on_a_device(device, tmp_path):

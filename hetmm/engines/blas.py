@@ -11,7 +11,7 @@ import numpy as np
 from hetmm.engines.blas_winograd import Winograd
 from hetmm.engines.meter import MULTIPLY, PACK
 from hetmm.engines.protocol import Feed
-from hetmm.host import processor
+from hetmm.host import cblas, processor
 from hetmm.host.hands import Hands
 from hetmm.host.threads import Team
 from hetmm.operands.product import Source
@@ -57,14 +57,13 @@ class BlasEngine:
 
 
 def _recursion(feed: Feed, team: Team) -> Winograd:
-    def leaf(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    def done(a: np.ndarray, b: np.ndarray) -> None:
         feed.check()
-        np.matmul(a, b, out=out)
         feed.meter.multiplied(a.size * b.shape[1] * feed.product.problem.flops_per_term)
 
     blocking = feed.blocking
     shape = blocking.shape.rows, blocking.shape.columns, blocking.depth
-    return Winograd(shape, feed.product.dtype, blocking.levels, leaf, team)
+    return Winograd(shape, feed.product.dtype, blocking.levels, done, team)
 
 
 def _sum(
@@ -78,9 +77,11 @@ def _sum(
     scratch_bytes += recursion.scratch.nbytes if recursion else 0
     product, meter, term = feed.product, feed.meter, total
     diagonal = product.problem.symmetric and tile.rows == tile.columns
+    plain = len(total) == 1 and product.problem.real_dtype and not (diagonal or recursion)
+    accumulates = plain and cblas.available()
     for index, step in enumerate(steps):
         feed.check()
-        if index == 1:
+        if index == 1 and not accumulates:
             term = np.empty_like(total)
             scratch_bytes += term.nbytes
         left, left_bytes = _block(feed, product.left, tile.items, tile.rows, step)
@@ -93,9 +94,11 @@ def _sum(
         with np.errstate(all="ignore"):  # as silent as a device
             if recursion:
                 recursion.multiply(left[0], right[0].T, term[0])
+            elif index and accumulates:
+                cblas.add_product(left[0], right[0].T, total[0])
             else:
                 np.matmul(left, right.swapaxes(1, 2), out=term)
-            if index:
+            if term is not total:
                 total += term
         del left, right
         meter.spent(MULTIPLY, start)

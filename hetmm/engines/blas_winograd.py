@@ -1,6 +1,6 @@
-"""Winograd's recursion over BLAS, in an order that needs only two temporaries a level.
+"""Winograd's recursion over BLAS, with three temporaries a level.
 
-The quadrants of C hold the other products until they are summed.
+The quadrants of C hold four of the products until they are summed. The other three are added.
 """
 
 from __future__ import annotations
@@ -9,26 +9,25 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hetmm.host import cblas
 from hetmm.host.threads import Team
 from hetmm.planning import winograd
 
 _SLAB_BYTES = 256 << 10  # of each array in a sum, so that a run of sums stays in the cache
 
-Multiply = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
-
 
 class Winograd:
-    """Multiplies matrices of up to one shape. `leaf(a, b, out)` does the products that remain."""
+    """Multiplies matrices of up to one shape. `done(a, b)` is told of each product by BLAS."""
 
     def __init__(
         self,
         shape: tuple[int, int, int],
         dtype: np.dtype,
         levels: int,
-        leaf: Multiply,
+        done: Callable[[np.ndarray, np.ndarray], None],
         team: Team,
     ) -> None:
-        self._levels, self._leaf, self._team = levels, leaf, team
+        self._levels, self._done, self._team = levels, done, team
         self._real_dtype = np.finfo(dtype).dtype.name
         self.scratch = np.empty(winograd.host_scratch_entries(*shape, levels), dtype)
 
@@ -50,11 +49,19 @@ class Winograd:
         m, k, n = len(a) // 2, len(b) // 2, b.shape[1] // 2
         (a11, a12, a21, a22), (b11, b12, b21, b22) = _quadrants(a), _quadrants(b)
         c11, c12, c21, c22 = _quadrants(c)
-        first, second, rest = np.split(scratch, np.cumsum([m * max(k, n), k * n]))
-        s, t, p1 = _like(a11, first), _like(b11, second), _like(c11, first)
+        *memories, rest = np.split(scratch, np.cumsum([m * k, k * n, m * n]))
+        s, t, spare = map(_like, (a11, b11, c11), memories)
 
         def product(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
             self._recurse(x, y, out, levels - 1, rest)
+
+        def add_product(x: np.ndarray, y: np.ndarray, total: np.ndarray, sign: int) -> None:
+            if levels == 1 and cblas.available():
+                cblas.add_product(x, y, total, sign)
+                self._done(x, y)
+            else:
+                product(x, y, spare)
+                self._each(np.add if sign > 0 else np.subtract, total, spare, total)
 
         self._each(np.subtract, a11, a21, s)
         self._each(np.subtract, b22, b12, t)
@@ -65,25 +72,27 @@ class Winograd:
         self._each(np.subtract, s, a11, s)
         self._each(np.subtract, b22, t, t)
         product(s, t, c12)  # P6
+        product(a11, b11, c11)  # P1
+        self._each(_gather, c11, c12, c21, c22)
         self._each(np.subtract, a12, s, s)
-        product(s, b22, c11)  # P3
-        product(a11, b11, p1)
-        self._each(_gather, p1, c11, c12, c21, c22)
         self._each(np.subtract, t, b21, t)
-        product(a22, t, c11)  # P4
-        self._each(np.subtract, c21, c11, c21)
-        product(a12, b21, c11)  # P2
-        self._each(np.add, p1, c11, c11)
+        add_product(s, b22, c12, 1)  # P3
+        add_product(a22, t, c21, -1)  # P4
+        add_product(a12, b21, c11, 1)  # P2
 
         # An odd size leaves a last term, a last column or a last row.
         if len(b) % 2:
             even = c[: 2 * m, : 2 * n]
             factors = np.broadcast_arrays(a[: 2 * m, -1:], b[-1:, : 2 * n])
-            self._each(_add_product, *factors, even)
+            self._each(_add_outer, *factors, even)
         if b.shape[1] % 2:
             self._leaf(a[: 2 * m], b[:, -1:], c[: 2 * m, -1:])
         if len(a) % 2:
             self._leaf(a[-1:], b, c[-1:])
+
+    def _leaf(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        np.matmul(a, b, out=out)
+        self._done(a, b)
 
     def _largest(self, matrix: np.ndarray) -> float:
         """NaN if there is one."""
@@ -114,16 +123,15 @@ class Winograd:
             self._team.each(work, [(x,) for x in np.array_split(starts, self._team.size)])
 
 
-def _gather(p1: np.ndarray, p3: np.ndarray, p6: np.ndarray, p7: np.ndarray, p5: np.ndarray) -> None:
-    """Finishes C12 in P6's place and C22 in P5's, and leaves C21 + P4 in P7's."""
+def _gather(p1: np.ndarray, p6: np.ndarray, p7: np.ndarray, p5: np.ndarray) -> None:
+    """Finishes C22 in P5's place, and leaves each other quadrant one product short."""
     p6 += p1
     p7 += p6
     p6 += p5
     p5 += p7
-    p6 += p3
 
 
-def _add_product(column: np.ndarray, row: np.ndarray, total: np.ndarray) -> None:
+def _add_outer(column: np.ndarray, row: np.ndarray, total: np.ndarray) -> None:
     total += column * row
 
 

@@ -187,13 +187,17 @@ def _steps(
             yield blocking, sizes
 
 
-def fit_blas(problem: Problem, memory_bytes: int, shape: TileShape, depth: int) -> Blocking | None:
+def fit_blas(
+    problem: Problem, memory_bytes: int, shape: TileShape, depth: int, accumulates: bool
+) -> Blocking | None:
     """The blocking for BLAS with steps of at most `depth`, or None if its scratch cannot fit."""
     rows, columns = shape.rows, shape.columns
     levels = winograd.usable_levels(problem.levels, rows, columns, depth)
     while depth >= max(1, min(problem.k, rows, columns, 256) // 2):
         entries = winograd.host_scratch_entries(rows, columns, depth, levels)
-        if not (problem.in_place and depth >= problem.k):  # the sum, and a term of it
+        if not (
+            problem.in_place and (accumulates or depth >= problem.k)
+        ):  # the sum, and a term of it
             entries += 2 * shape.entries
         if not problem.in_place:  # each block as it is read, and as it is converted
             entries += 2 * shape.count * (rows + columns) * depth

@@ -66,3 +66,5 @@ class Machine:
     k1: int | None = None
     recursion_point: int | None = None
     winograd: int | str = 0
+    blas_accumulates: bool = False
+    """BLAS can add a product to C at no cost, so a tile may take k in short steps."""

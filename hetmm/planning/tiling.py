@@ -14,6 +14,7 @@ from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_unde
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
 _WORTH_SMALLER_TILES = 0.97  # they have costs that the model leaves out, such as shorter lines
+_SHORT_STEP = 896
 _PARTS_PER_ENGINE = 16
 _SHORTEST_PART = 256
 
@@ -34,7 +35,9 @@ class Tiling:
 def for_blas(problem: Problem, machine: Machine, leaf: tuple[int, int, int]) -> Tiling:
     """The largest tiles that keep each call brief and the scratch within its limit."""
     terms = _blas_terms(problem, machine)
-    edge = math.sqrt(max(terms / leaf[2], min(1024**2, terms ** (2 / 3))))
+    # BLAS copies both blocks for each call, so a wide tile in short steps is the best.
+    depth = min(leaf[2], _SHORT_STEP) if _accumulates(problem, machine) else leaf[2]
+    edge = math.sqrt(max(terms / depth, min(1024**2, terms ** (2 / 3))))
     while True:
         shape = _shape(problem, leaf, max(1, int(edge)), elongation=problem.m * problem.n)
         if blocking := _fit_blas(problem, machine, shape, leaf):
@@ -165,7 +168,13 @@ def _fit_blas(
     problem: Problem, machine: Machine, shape: TileShape, leaf: tuple[int, int, int]
 ) -> Blocking | None:
     depth = max(256, int(1.25 * _blas_terms(problem, machine) / shape.entries))
-    return fit_blas(problem, machine.blas_memory_bytes, shape, min(depth, leaf[2]))
+    accumulates = _accumulates(problem, machine)
+    return fit_blas(problem, machine.blas_memory_bytes, shape, min(depth, leaf[2]), accumulates)
+
+
+def _accumulates(problem: Problem, machine: Machine) -> bool:
+    plain = problem.in_place and problem.count == 1 and not (problem.symmetric or problem.levels)
+    return machine.blas_accumulates and plain and problem.real_dtype is not None
 
 
 def _speed(problem: Problem, seconds: float) -> float:

@@ -30,8 +30,8 @@ def work_fraction(levels: int) -> float:
 
 
 def host_scratch_entries(m: int, n: int, k: int, levels: int) -> int:
-    """Each level holds a quadrant of A (later one of C), and one of B."""
-    return sum((m >> i) * max(k >> i, n >> i) + (k >> i) * (n >> i) for i in range(1, levels + 1))
+    """Each level holds a quadrant of A, one of B and one of C."""
+    return sum((m * k + k * n + m * n) >> 2 * level for level in range(1, levels + 1))
 
 
 def host_summed_entries(m: int, n: int, k: int, levels: int) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +19,9 @@ from hetmm.planning.profiles import DeviceProfile
 
 _TRIAL_SIZE = 2048  # enough work-groups to fill a large GPU
 _WORTHWHILE = 0.9  # of the portable kernel's time: near a tie, the choice should not flip
+
+# CPU devices share one compiler, one cache of loaded code and the cores, so they start in turn.
+_CPU_COMPILER = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Toolkit:
     def _checked(self, name: str, real: np.dtype) -> Kernel:
         tuned = (x for x in self._profile.kernels if (x.name, x.dtype) == (name, real.name))
         parameters = next((kernel.parameters for kernel in tuned), None)
-        with events.faults():
+        with events.faults(), _CPU_COMPILER if self._profile.kind == "cpu" else nullcontext():
             try:
                 kernel = kernels.build(self._queue.context, name, real, parameters or None)
             except ValueError as error:
