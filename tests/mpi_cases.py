@@ -16,12 +16,13 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support import launches, whole_numbers
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController
 
 import hetmm
 import hetmm.mpi
 from hetmm.mpi import exchange, node, panels
 
+NUMPYS_BLAS = ThreadpoolController().select(user_api="blas")  # numba may load SciPy's later
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LAST = RANK == SIZE - 1
@@ -261,14 +262,14 @@ def ranks_divide_the_node():
 
     class Watching(hetmm.Scheduler):
         def gemm(self, *arguments, **options):
-            threads.extend(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+            threads.extend(pool["num_threads"] for pool in NUMPYS_BLAS.info())
             return super().gemm(*arguments, **options)
 
-    before, scheduler = threadpool_info(), new_scheduler(Watching)
+    before, scheduler = NUMPYS_BLAS.info(), new_scheduler(Watching)
     multiply_and_check(*operands(8, 9, 10), scheduler=scheduler)
     machine, cores = scheduler._inventory.machine, max(1, len(os.sched_getaffinity(0)) // SIZE)
     assert max(threads) <= machine.host.cores == cores
-    assert threadpool_info() == before
+    assert NUMPYS_BLAS.info() == before
     if DEVICES:
         mine = [device.index for device in scheduler._inventory.devices.values()]
         taken = [index for hand in WORLD.allgather(mine) for index in hand]

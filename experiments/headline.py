@@ -1,0 +1,78 @@
+"""Plot square float32 products from the peer benchmark's results, against the hardware's limit.
+
+python -m experiments.headline [RESULTS.json ...] [--profile NAME] [--image FILE]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments import plots
+from experiments.logbook import RESULTS
+from hetmm.planning import profile_files
+from hetmm.planning.profiles import Profile
+
+_PEER_COLOURS = {
+    "cuBLASXt": plots.GREEN,
+    "CuPy": plots.ORANGE,
+    "PyTorch": plots.RED,
+    "NumPy": plots.PURPLE,
+}
+
+
+def floor_seconds(profile: Profile, n: int) -> float:
+    """The longest of the kernel's time, the upload's, and the host's for copying A, B and C."""
+    device, matrix_bytes = profile.devices[0], 4 * n * n
+    exact = [x for x in device.kernels if (x.dtype, x.precision) == ("float32", "highest")]
+    kernel = 2 * n**3 / max(x.rates[-1].flops_per_second for x in exact)
+    copying = 3 * matrix_bytes / profile.host.packing_bytes_per_second if profile.host else 0
+    return max(kernel, 2 * matrix_bytes / device.link.upload_bytes_per_second, copying)
+
+
+def draw(records: Sequence[dict[str, Any]], profile: Profile) -> Any:
+    cases = [case for record in records for case in record["cases"]]
+    squares = {case["shape"]["n"]: case for case in cases if case["name"].startswith("square-")}
+    sizes, hardware = sorted(squares), records[0]["hardware"]
+    figure, (panel,) = plots.figure(
+        "float32 matrix product, NumPy arrays in and out",
+        f"{hardware['devices'][0]['name']} and {hardware['cores']} cores; warm, with transfers",
+        inches=(7.5, 4.2),
+    )
+    limits = [2e-12 * n**3 / floor_seconds(profile, n) for n in sizes]
+    panel.plot(sizes, limits, "--", color=plots.GREY, label="limit of kernel, link and host copy")
+    ours = [squares[n]["hetmm"]["teraflops"] for n in sizes]
+    panel.plot(sizes, ours, "o-", color=plots.BLUE, linewidth=2.5, label="hetmm")
+    for n, rate in zip(sizes, ours, strict=True):
+        if ratio := squares[n]["ratio"]:
+            place = {"xytext": (6, -11), "textcoords": "offset points", "color": plots.BLUE}
+            panel.annotate(f"{ratio:.1f}×", (n, rate), **place)
+    for name, colour in _PEER_COLOURS.items():
+        rates = {n: squares[n]["rivals"].get(name, {}).get("teraflops") for n in sizes}
+        timed = [n for n in sizes if rates[n]]
+        panel.plot(timed, [rates[n] for n in timed], "o-", color=colour, label=name)
+    plots.size_axis(panel, sizes)
+    panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.2 * sizes[-1]))
+    plots.log_scale(panel.yaxis)
+    panel.legend(ncols=2)
+    return figure
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.headline", description=__doc__)
+    parser.add_argument(
+        "results", nargs="*", type=Path, default=sorted(RESULTS.glob("peers*.json"))
+    )
+    parser.add_argument("--profile", default="nvidia-h200", help="gives the hardware's limit")
+    parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")
+    arguments = parser.parse_args(argv)
+    records = [json.loads(path.read_text(encoding="utf-8")) for path in arguments.results]
+    plots.save(draw(records, profile_files.find(arguments.profile)), arguments.image)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
