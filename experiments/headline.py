@@ -17,6 +17,9 @@ from experiments.logbook import RESULTS
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
 
+# The published host's cores, with no device reading. A profile has the lower rate beside a device.
+_COPY_BYTES_PER_SECOND = 58e9
+
 _PEER_COLOURS = {
     "cuBLASXt": plots.GREEN,
     "CuPy": plots.ORANGE,
@@ -30,7 +33,7 @@ def floor_seconds(profile: Profile, n: int) -> float:
     device, matrix_bytes = profile.devices[0], 4 * n * n
     exact = [x for x in device.kernels if (x.dtype, x.precision) == ("float32", "highest")]
     kernel = 2 * n**3 / max(x.rates[-1].flops_per_second for x in exact)
-    copying = 3 * matrix_bytes / profile.host.packing_bytes_per_second if profile.host else 0
+    copying = 3 * matrix_bytes / _COPY_BYTES_PER_SECOND
     return max(kernel, 2 * matrix_bytes / device.link.upload_bytes_per_second, copying)
 
 

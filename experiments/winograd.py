@@ -30,7 +30,7 @@ from hetmm.cli.problem import Problem, Shape
 _PLACES = ("cpu", "gpu")
 _ERROR_SIZE = 1024
 _GROWTH_PER_LEVEL = 4.5  # of the normwise bound
-_DECADES = {"well scaled": 0, "rows and columns scaled by 10⁻³ to 10³": 3}
+_DECADES = {"well scaled": 0, "badly scaled": 3}
 
 
 def measure(arguments: argparse.Namespace) -> Iterator[Row]:
@@ -93,8 +93,12 @@ def draw(books: dict[str, Logbook]) -> Any:
         f"{place}: {book.distinct('ran_on')[-1] if place == 'gpu' else book.host}"
         for place, book in books.items()
     ]
-    title = "Winograd's recursion: faster, and unsafe for badly scaled input"
-    figure, (speed, error) = plots.figure(title, f"float32; {'; '.join(captions)}", columns=2)
+    title = "Winograd's recursion: speed and error by level"
+    figure, (speed, error) = plots.figure(
+        title,
+        f"float32; badly scaled: rows and columns by 10⁻³ to 10³.\n{'; '.join(captions)}",
+        columns=2,
+    )
     for place, book in books.items():
         for n in book.distinct("n"):
             rows = book.where(n=n)
@@ -102,7 +106,7 @@ def draw(books: dict[str, Logbook]) -> Any:
         for scaling in book.distinct("scaling"):
             rows = book.where(scaling=scaling)
             error.semilogy(*_series(rows, "worst_error"), "o-", label=f"{place}, {scaling}")
-    speed.set(ylabel="speed-up (cpu: over NumPy; gpu: over 0 levels)")
+    speed.set(ylabel="speed-up over NumPy (cpu), 0 levels (gpu)")
     error.set(ylabel=f"worst entry's error ÷ eps·|A||B|, n={_ERROR_SIZE}")
     for panel in (speed, error):
         panel.set_xlabel("levels")
