@@ -24,7 +24,7 @@ from hetmm.cli.problem import Problem
 _SIZES = (256, 512, 1024, 2048, 4096)
 _NUMPY, _COLD, _WARM = "NumPy", "devices not yet started", "devices started"
 _LEAST_SPEED = 0.95
-_LEAST_SECONDS = 0.15
+_LEAST_SECONDS = 0.9  # a difference of 5% needs dozens of rounds to show
 
 _TINY_SIZE, _TINY_CALLS, _TINY_ROUNDS = 4, 1000, 15
 _PLANNED_SIZE, _PLANNED_DEVICES = 100_000, 8
