@@ -97,6 +97,16 @@ def test_shared_weights_are_uploaded_once(forced, weights_first):
     assert uploaded(forced) == sum(w.nbytes for w in layers) + 2 * sum(x.nbytes for x in inputs)
 
 
+def test_a_run_of_identical_products_within_a_group(device):
+    weights, inputs = whole_numbers((60, 60)), whole_numbers((2, 60, 60), seed=1)
+    with hetmm.Scheduler([device], use_cpu=False, memory_limit=1 << 20) as scheduler:
+        batch = hetmm.Batch(scheduler)
+        results = [batch.add(x, weights) for x in inputs for _ in range(40)]
+        batch.execute()
+        assert launches(scheduler) > 2
+    np.testing.assert_array_equal(results, np.repeat(inputs @ weights, 40, axis=0))
+
+
 def test_a_small_memory_limit_holds(discrete):
     with hetmm.Scheduler([discrete], use_cpu=False, memory_limit=1 << 20) as scheduler:
         batch = hetmm.Batch(scheduler)

@@ -98,7 +98,7 @@ class Execution:
         self._finished(group.entries)
 
     def _one_group(self, group: Group, journal: Journal) -> None:
-        self._multiply(_product(group.problem(self._precision), group.entries), journal)
+        self._multiply(_product(group.problem(self._precision), [group]), journal)
         self._finished(group.entries)
 
     def _together(self, planned: Sequence[Planned], journal: Journal) -> bool:
@@ -110,13 +110,13 @@ class Execution:
         lanes = merging.merge(blueprints) if all(map(merging.can_merge, blueprints)) else None
         if lanes is None:
             return False
-        entries = [entry for group, _ in planned for entry in group.entries]
+        groups = [group for group, _ in planned]
         terms = sum(blueprint.problem.whole.terms() for blueprint in blueprints)
         # The lanes hold the shapes. Of the problem, only its type and its total are left to read.
         total = replace(blueprints[0].problem, m=1, n=1, k=terms, count=1)
-        if not self._conductor.try_lanes(_product(total, entries), lanes, journal):
+        if not self._conductor.try_lanes(_product(total, groups), lanes, journal):
             return False
-        self._finished(entries)
+        self._finished(entry for group in groups for entry in group.entries)
         return True
 
     def _spread(self, planned: Sequence[Planned]) -> list[Planned]:
@@ -156,12 +156,12 @@ class Execution:
         self.done.update(map(id, entries))
 
 
-def _product(problem: Problem, entries: Sequence[Entry]) -> Product:
+def _product(problem: Problem, groups: Sequence[Group]) -> Product:
+    entries = [entry for group in groups for entry in group.entries]
     dtype = entries[0].dtype
-    left = ListStack([x.a for x in entries], [(x.footings[0], x.a.dtype) for x in entries], dtype)
-    right = ListStack(
-        [x.b.T for x in entries], [(x.footings[1], x.b.dtype) for x in entries], dtype
-    )
-    out = ListStack([np.asarray(x.out) for x in entries], range(len(entries)), dtype)
+    names = [[name for group in groups for name in group.names(side)] for side in range(2)]
+    left = ListStack([entry.a for entry in entries], names[0], dtype)
+    right = ListStack([entry.b.T for entry in entries], names[1], dtype)
+    out = ListStack([np.asarray(entry.out) for entry in entries], range(len(entries)), dtype)
     destination = Destination(out, summed_in(dtype), dtype)
     return Product(problem, Source(left, "left"), Source(right, "right"), destination)

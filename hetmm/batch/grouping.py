@@ -37,6 +37,16 @@ class Group:
             right=right,
         )
 
+    def names(self, index: int) -> Sequence[Hashable]:
+        """One for each left (0) or right (1) operand, equal only if the whole group has the same.
+
+        A launch may take one matrix for all its products on one side, but not on both.
+        """
+        first = self.entries[0]
+        if self._side(index).stacked:
+            return [id(entry) for entry in self.entries]
+        return [(first.footings[index], (first.a, first.b)[index].dtype)] * len(self.entries)
+
     def _side(self, index: int) -> Side:
         footing = self.entries[0].footings[index]
         stacked = any(entry.footings[index] != footing for entry in reversed(self.entries))
