@@ -111,6 +111,11 @@ def test_a_long_k_is_split_when_c_is_small():
     assert shares(blueprint) == pytest.approx({"first": 0.5, "second": 0.5})
 
 
+def test_a_stack_of_scalars_fits_the_least_memory():
+    box = machine(gpu(memory_bytes=64 << 10), use_cpu=False)
+    assert planner.plan(box, cube(1, dtype="complex128", itemsize=16, count=99)).engines == ("gpu",)
+
+
 def test_a_product_bound_by_memory_stays_on_the_host():
     assert planner.plan(machine(gpu()), Problem(20_000, 1, 20_000)).engines == (BLAS,)
 

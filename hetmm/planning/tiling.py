@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hetmm.planning import cost
 from hetmm.planning.blocking import Blocking, fit, fit_blas
+from hetmm.planning.formats import STRIP, round_up
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
 
@@ -140,6 +141,7 @@ def _shape(problem: Problem, leaf: tuple[int, int, int], edge: int, elongation: 
     columns = _piece(n, min(edge * edge // min(m, edge), elongation * edge))
     count = 1
     if problem.stackable and not problem.levels and (rows, columns) == (problem.m, problem.n):
+        m, n, k = (round_up(size, STRIP) for size in leaf)  # as a device pads them
         count = _piece(problem.count, max(1, edge * edge // max(m * n, m * k, n * k)))
     return TileShape(count, rows, columns)
 
