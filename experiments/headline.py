@@ -61,7 +61,7 @@ def draw(records: Sequence[dict[str, Any]], profile: Profile) -> Any:
     plots.size_axis(panel, sizes)
     panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.2 * sizes[-1]))
     plots.log_scale(panel.yaxis)
-    panel.legend(ncols=2)
+    panel.legend(ncols=2, loc="lower right")
     return figure
 
 
