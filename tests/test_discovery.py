@@ -71,6 +71,21 @@ def test_a_device_that_answers_no_questions_hides_no_other(listing):
     assert listing([platform_of(Mute(bus=999)), *cl.get_platforms()]) == hetmm.devices()
 
 
+def test_the_loader_gets_a_list_of_drivers_whole_after_another_cut_it_short():
+    Script(
+        """
+        import ctypes, os, pyopencl
+        getenv, seen = ctypes.CDLL(None).getenv, []
+        getenv.restype = ctypes.c_char_p
+        pyopencl.get_platforms = lambda: seen.append(getenv(b"OCL_ICD_FILENAMES")) or []
+        os.putenv("OCL_ICD_FILENAMES", "first.so")
+        hetmm.devices()
+        assert seen == [b"first.so:second.so"], seen
+        """,
+        OCL_ICD_FILENAMES="first.so:second.so",
+    ).assert_succeeds()
+
+
 def test_with_no_platform_blas_answers_and_errors_say_why():
     Script(
         """

@@ -45,7 +45,7 @@ def run_python(
     ranks: int, arguments: Sequence[object], limit_seconds: float, **environment: str
 ) -> subprocess.CompletedProcess[str]:
     """`mpiexec -n RANKS python ARGUMENTS`, with this checkout on the path."""
-    # A launcher that loads OpenCL itself may cut its copy of this list down to the first driver.
+    # A launcher that loads CUDA's OpenCL loader passes on only the first of OCL_ICD_FILENAMES.
     drivers = [f"{name}={os.environ[name]}" for name in os.environ if name.startswith("OCL_ICD")]
     rank = ["env", *drivers, sys.executable, *map(str, arguments)]
     command = [*_own_network(), _mpiexec(), "-n", str(ranks), *rank]

@@ -57,6 +57,9 @@ def why_no_devices() -> str:
 @driver_caches.somewhere_to_compile()
 def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
     """The devices, GPUs first, and what went wrong on the way."""
+    # CUDA's OpenCL loader, which MPI libraries load, cuts the C library's copy to its first entry.
+    if drivers := os.environ.get("OCL_ICD_FILENAMES"):
+        os.putenv("OCL_ICD_FILENAMES", drivers)
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
