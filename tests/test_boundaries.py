@@ -36,6 +36,7 @@ def importers(name):
     [
         ("pyopencl", ("engines/opencl/",)),
         ("numba", ("host/",)),
+        ("llvmlite", ("host/",)),
         ("mpi4py", ("mpi/", "cli/multiply_mpi.py")),
         ("dask", ("dask/",)),
         ("hetmm.tuning", ("tuning/", "cli/tune.py")),
@@ -62,7 +63,7 @@ def test_imports_go_one_way(part, barred):
 
 
 def test_importing_hetmm_loads_nothing_heavy():
-    heavy = {"pyopencl", "numba", "rich", "mpi4py", "dask"}
+    heavy = {"pyopencl", "numba", "llvmlite", "rich", "mpi4py", "dask"}
     code = f"import sys, hetmm; print(*{heavy} & set(sys.modules))"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
     assert loaded.split() == []

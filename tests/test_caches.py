@@ -5,23 +5,35 @@ import shutil
 from processes import ROOT, Script
 
 MULTIPLY = "assert launches(hetmm.Scheduler([pocl()], use_cpu=False))"
+WITHOUT_NUMBA = f"{MULTIPLY}; assert 'numba' not in sys.modules"
 
 USERS_DEFAULTS = dict.fromkeys(
-    ("POCL_KERNEL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "NUMBA_CACHE_DIR")
+    ("POCL_KERNEL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
 )
+
+
+def test_eight_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_path, pocl_pair):
+    for script in [Script(MULTIPLY, XDG_CACHE_HOME=tmp_path) for _ in range(8)]:
+        script.assert_succeeds()
+    Script(WITHOUT_NUMBA, XDG_CACHE_HOME=tmp_path).assert_succeeds()
+
+    [file] = (tmp_path / "hetmm").iterdir()
+    file.write_bytes(file.read_bytes()[:-1000] + bytes(1000))
+    for code in (MULTIPLY, WITHOUT_NUMBA):
+        Script(code, XDG_CACHE_HOME=tmp_path).assert_succeeds()
 
 
 def test_cold_then_truncated_and_unwritable(tmp_path, pocl_pair):
     """One test, because every process compiles for several seconds."""
     home, scratch = tmp_path / "home", tmp_path / "scratch"
-    shared = {**USERS_DEFAULTS, "HOME": home, "NUMBA_CACHE_DIR": home / "numba"}
+    shared = {**USERS_DEFAULTS, "HOME": home}
     # One of them fills the caches that hetmm leaves off, as another program might have.
     careless = {**shared, "POCL_KERNEL_CACHE": "1"}
     for script in [Script(MULTIPLY, **shared), Script("import pyopencl\n" + MULTIPLY, **careless)]:
         script.assert_succeeds()
 
     files = [path for path in home.rglob("*") if path.is_file()]
-    assert {".nbi", ".nbc", ".bc", ".so"} <= {path.suffix for path in files}
+    assert {".bc", ".so"} <= {path.suffix for path in files}
     for path in files:
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 

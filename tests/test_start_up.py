@@ -7,6 +7,7 @@ from support import launches, whole_numbers
 
 import hetmm
 from hetmm.engines.opencl import discovery, kernels
+from hetmm.engines.opencl.kernels import programs
 from hetmm.planning.formats import MMA_BF16X6, PORTABLE
 
 A, B = whole_numbers((150, 130)), whole_numbers((130, 140), seed=1)
@@ -118,7 +119,7 @@ def test_warming_a_broken_device_warns_in_place_of_the_first_product(device, spo
 def test_new_shapes_build_nothing(each_link, monkeypatch):
     with hetmm.Scheduler([each_link], use_cpu=False) as scheduler:
         scheduler.matmul(A, B)
-        monkeypatch.setattr(cl.Program, "build", lambda *_, **__: pytest.fail("it compiled"))
+        monkeypatch.setattr(programs, "_compile", lambda *_: pytest.fail("it compiled"))
         for m, n, k in np.random.default_rng(0).integers(1, 300, (50, 3)):
             a, b = whole_numbers((m, k)), whole_numbers((k, n), seed=1)
             np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)

@@ -1,6 +1,6 @@
 """Whole scripts in new processes, start-up included: one small product, and fifty larger ones.
 
-The caches on disk, numba's and the driver's, are as the experiments before this one left them.
+The caches on disk, hetmm's and the driver's, are as the experiments before this one left them.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.host import native
+from hetmm.host import board, native
 from hetmm.host.extent import Extent
 from hetmm.host.hands import Hands
 from hetmm.host.threads import Team
@@ -35,24 +35,28 @@ class Crew(Hands):
         super().__init__(self._converters)
         # The threads that post uploads and downloads work on them too. Past 32 cores, memory is
         # the limit.
-        helpers = range(native.FIRST_HELPER, native.FIRST_HELPER + min(max(cores - 2, 0), 30))
-        self._board = np.zeros((helpers.stop, native.ROW_LENGTH), np.int64)
-        self._board[0, native.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
-        self._board[0, native.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
-        self._board[0, native.YIELD] = _yield_address()
-        self._packing = _Rows(self._board, native.PACKING_ROWS)
-        self._unpacking = _Rows(self._board, native.UNPACKING_ROWS)
-        self._background = _Rows(self._board, native.BACKGROUND_ROWS)
+        helpers = range(board.FIRST_HELPER, board.FIRST_HELPER + min(max(cores - 2, 0), 30))
+        self._board = np.zeros((helpers.stop, board.ROW_LENGTH), np.int64)
+        header = self._board[board.HEADER]
+        header[board.ROWS] = helpers.stop
+        header[board.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        header[board.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        header[board.YIELD] = _yield_address()
+        self._packing = _Rows(self._board, board.PACKING_ROWS)
+        self._unpacking = _Rows(self._board, board.UNPACKING_ROWS)
+        self._background = _Rows(self._board, board.BACKGROUND_ROWS)
         self._helpers = [self._start_helper(row) for row in helpers]
 
     def _start_helper(self, row: int) -> threading.Thread:
-        self._board[row, native.LOCK] = lock = _allocate_lock()
+        self._board[row, board.LOCK] = lock = _allocate_lock()
         ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-        helper = threading.Thread(
-            target=native.serve, args=(self._board, row), name="hetmm-copy", daemon=True
-        )
+        helper = threading.Thread(target=self._serve, args=(row,), name="hetmm-copy", daemon=True)
         helper.start()
         return helper
+
+    def _serve(self, row: int) -> None:
+        """A method, so that its thread keeps the board alive."""
+        native.serve(self._board.ctypes.data, row)
 
     def pack(self, target: np.ndarray, source: np.ndarray) -> Extent:
         """Copy `source`, of any type and layout, into the dense floating-point `target`."""
@@ -61,23 +65,23 @@ class Crew(Hands):
     def start_packing(self, target: np.ndarray, source: np.ndarray) -> Errand:
         """As `pack`, but returns while the helpers work, unless the source needs converting."""
         if _is_native(source, target.dtype):
-            return Errand(self._packing, native.COPY, source, target)
+            return Errand(self._packing, board.COPY, source, target)
         super().copy(target, source)
-        return Errand(self._packing, native.SCAN, target, target)
+        return Errand(self._packing, board.SCAN, target, target)
 
     def scan(self, block: np.ndarray) -> Extent:
         """The extent of a floating-point block whose lines are contiguous."""
-        return Errand(self._packing, native.SCAN, block, block).finish()
+        return Errand(self._packing, board.SCAN, block, block).finish()
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         if _is_native(source, target.dtype) and _is_native(target, target.dtype):
-            Errand(self._unpacking, native.COPY, source, target).finish()
+            Errand(self._unpacking, board.COPY, source, target).finish()
         else:
             super().copy(target, source)
 
     def rouse(self) -> None:
         """Wake the helpers for work that is about to come."""
-        native.rouse(self._board)
+        native.rouse(self._board.ctypes.data)
 
     def fault_in(self, fresh: np.ndarray) -> None:
         """Have the system map a contiguous array's pages, using helpers that are idle."""
@@ -85,35 +89,37 @@ class Crew(Hands):
         skip = -start % _HUGE_PAGE_BYTES
         if fresh.nbytes > skip:
             shape = (_HUGE_PAGE_BYTES, fresh.nbytes - skip, 0, 0)
-            fields = (native.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0)
+            fields = (board.TOUCH, 0, *shape, 0, 0, 0, start + skip, 0, 0)
             self._background.finish(self._background.post(fields))
 
     def close(self) -> None:
         """Call it once, when nothing else uses the crew."""
-        native.dismiss(self._board)
+        native.dismiss(self._board.ctypes.data)
         self._converters.close()
-        for row, helper in enumerate(self._helpers, native.FIRST_HELPER):
+        for row, helper in enumerate(self._helpers, board.FIRST_HELPER):
             helper.join()
-            _free_lock(int(self._board[row, native.LOCK]))
+            _free_lock(int(self._board[row, board.LOCK]))
 
 
 class _Rows:
     """Rows of the board that are equally urgent. A job borrows one."""
 
-    def __init__(self, board: np.ndarray, rows: range) -> None:
-        self.board = board
+    def __init__(self, table: np.ndarray, rows: range) -> None:
+        self.board, self._address = table, table.ctypes.data
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for row in rows:
             self.free.put(row)
 
     def post(self, fields: tuple[int, ...]) -> int:
         row = self.free.get()
-        native.post(self.board, row, fields)
+        self.board[row, board.OPERATION : board.OPERATION + len(fields)] = fields
+        native.post(self._address, row)
         return row
 
     def finish(self, row: int) -> tuple[int, int]:
         try:
-            return native.finish(self.board, row)
+            native.finish(self._address, row)
+            return self.board.item(row, board.LEAST), self.board.item(row, board.GREATEST)
         finally:
             self.free.put(row)
 
@@ -137,7 +143,7 @@ class Errand:
 
     @property
     def done(self) -> bool:
-        return not self._rows.board[self._row, native.UNFINISHED]
+        return not self._rows.board[self._row, board.UNFINISHED]
 
     def finish(self) -> Extent:
         """Join in until it is done. Returns the extent of the source."""
@@ -158,9 +164,7 @@ def _is_native(block: np.ndarray, dtype: np.dtype) -> bool:
 def _extent(least: int, greatest: int, real_bytes: int) -> Extent:
     """Decode a scan. Only the upper halves of float64s are seen, so any of them might be tiny."""
     if real_bytes == 4:
-        smallest, largest = struct.unpack(
-            "ff", struct.pack("II", least + 1 & native.WORD, greatest)
-        )
+        smallest, largest = struct.unpack("ff", struct.pack("II", least + 1 & board.WORD, greatest))
     else:
         smallest, largest = math.ulp(0.0), *struct.unpack("d", struct.pack("Q", greatest << 32))
     return Extent(

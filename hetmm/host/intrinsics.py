@@ -71,6 +71,11 @@ def atomic_load(_context: Any, address: Any) -> Any:
 
 
 @intrinsic
+def int64_pointer(_context: Any, address: Any) -> Any:
+    return _typed(types.CPointer(types.int64), 1, lambda builder, value: _at(builder, value, _I64))
+
+
+@intrinsic
 def load_word(_context: Any, address: Any) -> Any:
     def emit(builder: Any, address: Any) -> Any:
         return builder.zext(builder.load(_at(builder, address, _I32)), _I64)
