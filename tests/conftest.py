@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,9 @@ os.environ["POCL_KERNEL_CACHE"] = "1"
 os.environ["POCL_CACHE_DIR"] = str(Path(_home.name, "pocl"))
 os.environ["XDG_CONFIG_HOME"] = str(Path(_home.name, "config"))
 os.environ.pop("HETMM_DEVICES", None)
+
+# A shell's background jobs ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hetmm  # noqa: E402
 from hetmm import functions, hardware  # noqa: E402
