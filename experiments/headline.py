@@ -1,6 +1,6 @@
 """Plot square float32 products from the peer benchmark's results, against the hardware's limit.
 
-python -m experiments.headline [RESULTS.json ...] [--profile NAME] [--image FILE]
+python -m experiments.headline [RESULTS.json] [--profile NAME] [--image FILE]
 """
 
 from __future__ import annotations
@@ -17,9 +17,6 @@ from experiments.logbook import RESULTS
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
 
-# The published host's cores, with no device reading. A profile has the lower rate beside a device.
-_COPY_BYTES_PER_SECOND = 58e9
-
 _PEER_COLOURS = {
     "cuBLASXt": plots.GREEN,
     "CuPy": plots.ORANGE,
@@ -30,17 +27,17 @@ _PEER_COLOURS = {
 
 def floor_seconds(profile: Profile, n: int) -> float:
     """The longest of the kernel's time, the upload's, and the host's for copying A, B and C."""
+    assert profile.host is not None, f"{profile.name} does not describe a host"
     device, matrix_bytes = profile.devices[0], 4 * n * n
     exact = [x for x in device.kernels if (x.dtype, x.precision) == ("float32", "highest")]
     kernel = 2 * n**3 / max(x.rates[-1].flops_per_second for x in exact)
-    copying = 3 * matrix_bytes / _COPY_BYTES_PER_SECOND
+    copying = 3 * matrix_bytes / profile.host.packing_bytes_per_second
     return max(kernel, 2 * matrix_bytes / device.link.upload_bytes_per_second, copying)
 
 
-def draw(records: Sequence[dict[str, Any]], profile: Profile) -> Any:
-    cases = [case for record in records for case in record["cases"]]
-    squares = {case["shape"]["n"]: case for case in cases if case["name"].startswith("square-")}
-    sizes, hardware = sorted(squares), records[0]["hardware"]
+def draw(record: dict[str, Any], profile: Profile) -> Any:
+    squares = {x["shape"]["n"]: x for x in record["cases"] if x["name"].startswith("square-")}
+    sizes, hardware = sorted(squares), record["hardware"]
     figure, (panel,) = plots.figure(
         "float32 matrix product, NumPy arrays in and out",
         f"{hardware['devices'][0]['name']} and {hardware['cores']} cores; warm, with transfers",
@@ -67,14 +64,12 @@ def draw(records: Sequence[dict[str, Any]], profile: Profile) -> Any:
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.headline", description=__doc__)
-    parser.add_argument(
-        "results", nargs="*", type=Path, default=sorted(RESULTS.glob("peers*.json"))
-    )
+    parser.add_argument("results", nargs="?", type=Path, default=RESULTS / "peers.json")
     parser.add_argument("--profile", default="nvidia-h200", help="gives the hardware's limit")
     parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")
     arguments = parser.parse_args(argv)
-    records = [json.loads(path.read_text(encoding="utf-8")) for path in arguments.results]
-    plots.save(draw(records, profile_files.find(arguments.profile)), arguments.image)
+    record = json.loads(arguments.results.read_text(encoding="utf-8"))
+    plots.save(draw(record, profile_files.find(arguments.profile)), arguments.image)
 
 
 if __name__ == "__main__":

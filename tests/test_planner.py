@@ -6,7 +6,7 @@ import pytest
 from machines import gpu, host, machine
 
 import hetmm
-from hetmm.planning import lowering, planner
+from hetmm.planning import lowering, planner, profile_files
 from hetmm.planning.machine import BLAS
 from hetmm.planning.profiles import Profile
 from hetmm.planning.shapes import Problem
@@ -102,6 +102,13 @@ def test_devices_share_the_hosts_memory():
 
     assert speed_up(packing=1e12) > 1.7
     assert speed_up(packing=1e10) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (8192, 4096), (32768, 8192)])
+def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, depth):
+    h200 = profile_files.find("nvidia-h200")
+    blueprint = planner.plan(machine(*h200.devices, on=h200.host), cube(n))
+    assert [blocking.depth for blocking in blueprint.tiling.blockings.values()] == [depth]
 
 
 def test_a_long_k_is_split_when_c_is_small():

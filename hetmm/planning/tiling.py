@@ -69,7 +69,19 @@ def for_devices(
             best, worse = tiling, 0
         elif (worse := worse + 1) == 2:
             break
-    return best
+    if best is None or not _depth_is_free(problem, best):
+        return best
+
+    # The first blocks' upload overlaps with nothing, so shorter steps may be worth their calls.
+    shallower = (*leaf[:2], -(-best.blockings[devices[0].name].depth // 2))
+    rival = _price(problem, machine, shallower, devices, with_blas, best.shape, parts)
+    return rival if rival and rival.seconds < _WORTH_SMALLER_TILES * best.seconds else best
+
+
+def _depth_is_free(problem: Problem, tiling: Tiling) -> bool:
+    """Memory decides it where panels stream, and a steady operand is cut alike in every call."""
+    streams = any(blocking.group for blocking in tiling.blockings.values())
+    return not (streams or problem.fewest_launches or problem.left.steady or problem.right.steady)
 
 
 def _price(
