@@ -58,7 +58,7 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
     plots.size_axis(panel, sizes)
     panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.2 * sizes[-1]))
     plots.log_scale(panel.yaxis)
-    panel.legend(ncols=2, loc="lower right")
+    panel.legend(loc="lower right")
     return figure
 
 

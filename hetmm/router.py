@@ -1,6 +1,6 @@
 """Picks the plan for each call, and decides when the devices are worth starting.
 
-Starting them takes a second or two. So BLAS does the work until the time that devices would save
+Starting them can take a second. So BLAS does the work until the time that devices would save
 passes that cost: on this call, or on the calls to come, judged by those that have gone.
 """
 
