@@ -11,6 +11,8 @@ from hetmm.planning.machine import BLAS
 from hetmm.planning.profiles import Profile
 from hetmm.planning.shapes import Problem
 
+H200 = profile_files.find("nvidia-h200")
+
 
 def cube(n, **fields):
     return Problem(n, n, n, **fields)
@@ -106,9 +108,21 @@ def test_devices_share_the_hosts_memory():
 
 @pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (8192, 4096), (32768, 8192)])
 def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, depth):
-    h200 = profile_files.find("nvidia-h200")
-    blueprint = planner.plan(machine(*h200.devices, on=h200.host), cube(n))
+    blueprint = planner.plan(machine(*H200.devices, on=H200.host), cube(n))
     assert [blocking.depth for blocking in blueprint.tiling.blockings.values()] == [depth]
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(4096,) * 3, (8192,) * 3, (32768, 2048, 2048), (2048, 32768, 2048), (2048, 2048, 65536)],
+)
+def test_no_recursion_point_is_predicted_much_faster_than_the_automatic_plan(sizes):
+    def seconds(**rules):
+        blueprint = planner.plan(machine(*H200.devices, on=H200.host, **rules), Problem(*sizes))
+        return blueprint.tiling.seconds
+
+    by_hand = min(seconds(use_cpu=False, recursion_point=x) for x in (2048, 4096, 8192))
+    assert seconds() <= seconds(use_cpu=False) < 1.05 * by_hand
 
 
 def test_a_long_k_is_split_when_c_is_small():
