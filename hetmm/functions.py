@@ -21,6 +21,13 @@ def default_scheduler() -> Scheduler:
     return _default.get(None) or _default.setdefault(None, Scheduler())
 
 
+def checked_scheduler(given: Any) -> Scheduler | None:
+    """A front end's `scheduler` argument. None stands for the default one."""
+    if not (given is None or isinstance(given, Scheduler)):
+        raise TypeError(f"scheduler must be a hetmm.Scheduler, not {type(given).__name__}")
+    return given
+
+
 def configure(**options: Any) -> Scheduler:
     """Replace the default scheduler with `Scheduler(**options)`, and return that."""
     scheduler, old = Scheduler(**options), _default.get(None)

@@ -38,9 +38,7 @@ class Batch:
         max_batch_size: int = 65536,
         kernel: str | None = None,
     ) -> None:
-        if not (scheduler is None or isinstance(scheduler, Scheduler)):
-            raise TypeError(f"scheduler must be a hetmm.Scheduler, not {type(scheduler).__name__}")
-        self._scheduler, self._kernel = scheduler, kernel
+        self._scheduler, self._kernel = functions.checked_scheduler(scheduler), kernel
         self._most = options.whole_number(max_batch_size, "max_batch_size", least=1)
         self._queue: list[entries.Entry] = []
         if kernel not in (None, "blas"):

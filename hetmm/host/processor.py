@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 
 def cores() -> int:
@@ -22,6 +23,14 @@ def blas_threads() -> int:
         if value.isdecimal() and int(value) > 0:
             return min(int(value), cores())
     return cores()
+
+
+@functools.cache
+def blas_pools() -> Any:
+    """threadpoolctl's controller of BLAS's threads. Finding them takes a millisecond or more."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def name() -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from mpi4py import MPI
-from threadpoolctl import ThreadpoolController
 
 from hetmm.host import processor
 from hetmm.inventory import Allotment, Inventory
@@ -77,12 +75,7 @@ def confined(scheduler: Scheduler, allotment: Allotment) -> Iterator[None]:
         allotment = earlier
     elif allotment.processes > 1:
         scheduler._confine(allotment)
-    pools = _blas_pools()
+    pools = processor.blas_pools()
     threads = min([allotment.cores, *(pool["num_threads"] for pool in pools.info())])
     with pools.limit(limits=threads):
         yield
-
-
-@functools.cache
-def _blas_pools() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")

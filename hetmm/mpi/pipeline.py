@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.functions import default_scheduler
+from hetmm.functions import checked_scheduler, default_scheduler
 from hetmm.mpi import node, panels, record
 from hetmm.mpi.agreement import together
 from hetmm.mpi.courier import Courier, Delivery
@@ -35,7 +35,7 @@ def multiply(
     """This rank's block of the product. `progress` is told the steps done, and their total."""
     start, comm = time.perf_counter(), grid.everyone
     with together(comm):
-        scheduler = _checked(scheduler)
+        scheduler = checked_scheduler(scheduler) or default_scheduler()
         left, right = Argument.of(a), Argument.of(b)
         mine = Block.of(left, "A"), Block.of(right, "B"), node.Claim.of(scheduler)
     a_blocks, b_blocks, claims = zip(*comm.allgather(mine), strict=True)
@@ -81,9 +81,3 @@ def _sum(
             b = exchange.operand("b", step, arrived)
             scheduler.gemm(a, b, c[:, as_slice(step.columns)], beta=int(step.inner.start > 0))
             yield scheduler.report
-
-
-def _checked(scheduler: Any) -> Scheduler:
-    if not (scheduler is None or isinstance(scheduler, Scheduler)):
-        raise TypeError(f"scheduler must be a hetmm.Scheduler, not {type(scheduler).__name__}")
-    return scheduler or default_scheduler()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hetmm.host.processor import blas_threads
+from hetmm.host.processor import blas_pools, blas_threads
 from hetmm.planning.cost import BLAS_SHARE_OF_CORES
 
 
@@ -28,7 +27,7 @@ class _Limit:
     def held(self, cores: int) -> Iterator[None]:
         with self._lock:
             if not self._jobs:
-                pools = _pools()
+                pools = blas_pools()
                 allowed = (pool["num_threads"] for pool in pools.info())
                 share = max(1, int(cores * BLAS_SHARE_OF_CORES))
                 self._limiter = pools.limit(limits=min(share, blas_threads(), *allowed))
@@ -45,14 +44,6 @@ class _Limit:
         if self._limiter:
             self._limiter.restore_original_limits()
             self._limiter = None
-
-
-@functools.cache
-def _pools() -> Any:
-    """Finding them takes a millisecond or more."""
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 _limit = _Limit()
