@@ -128,9 +128,9 @@ class Router:
         return self._planners[without, restriction]
 
     def _note_if_direct(self, blueprint: Blueprint) -> None:
-        problem, blocking = blueprint.problem, blueprint.tiling.blockings.get(BLAS)
-        if blueprint.engines != (BLAS,) or blocking is None or _has_bindings(blueprint.machine):
+        if blueprint.engines != (BLAS,) or _has_bindings(blueprint.machine):
             return
+        problem, blocking = blueprint.problem, blueprint.tiling.blockings[BLAS]
         one_call = blocking.shape.entries * blocking.depth >= problem.m * problem.n * problem.k
         plain = problem.in_place and problem.count == 1 and not blocking.levels
         if self._may_skip and one_call and plain and not problem.symmetric:

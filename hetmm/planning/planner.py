@@ -14,7 +14,7 @@ from hetmm.planning import tiling, winograd
 from hetmm.planning.blueprint import Blueprint, Cuts
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, divide_under, halves
-from hetmm.planning.tiling import Tiling
+from hetmm.planning.tiling import Tiling, better
 
 # A rival must be predicted this much faster to be chosen, since the model is only so exact.
 _WORTH_A_DEVICE = 0.9
@@ -74,17 +74,22 @@ def plan(machine: Machine, problem: Problem) -> Blueprint:
     """Plan a product with no empty dimension."""
     if not machine.winograd or problem.symmetric or problem.real_dtype is None:
         return _plan(machine, problem)
-    wanted = winograd.MOST_AUTO_LEVELS if machine.winograd == "auto" else int(machine.winograd)
-    most = winograd.usable_levels(wanted, problem.m, problem.n, problem.k)
-    best = _plan(machine, problem)
-    for levels in range(1, most + 1) if machine.winograd == "auto" else range(most, 0, -1):
-        with contextlib.suppress(DeviceError):  # the products of so many levels do not fit
-            deeper = _plan(machine, replace(problem, levels=levels))
-            if machine.winograd != "auto":
-                return deeper
-            if deeper.tiling.seconds < _WORTH_A_LEVEL * best.tiling.seconds:
-                best = deeper
+    sizes = problem.m, problem.n, problem.k
+    if machine.winograd != "auto":
+        most = winograd.usable_levels(int(machine.winograd), *sizes)
+        return next(_fitting(machine, problem, range(most, 0, -1)), None) or _plan(machine, problem)
+    best, most = _plan(machine, problem), winograd.usable_levels(winograd.MOST_AUTO_LEVELS, *sizes)
+    for deeper in _fitting(machine, problem, range(1, most + 1)):
+        if deeper.tiling.seconds < _WORTH_A_LEVEL * best.tiling.seconds:
+            best = deeper
     return best
+
+
+def _fitting(machine: Machine, problem: Problem, levels: range) -> Iterator[Blueprint]:
+    """A plan for each number of Winograd's levels whose products fit in memory."""
+    for count in levels:
+        with contextlib.suppress(DeviceError):
+            yield _plan(machine, replace(problem, levels=count))
 
 
 def _plan(machine: Machine, problem: Problem) -> Blueprint:
@@ -128,11 +133,11 @@ class _Search:
         best = self._only(1)
         if machine.k1 is None:
             for count in range(2, everyone + 1):
-                best = _better(best, self._price(count), _WORTH_ANOTHER_DEVICE)
+                best = better(best, self._price(count), _WORTH_ANOTHER_DEVICE)
             if machine.use_cpu and machine.k0 is None and self._cpu_might_help(best):
-                best = _better(best, self._price(len(best.speeds), True), _WORTH_THE_CPU)
+                best = better(best, self._price(len(best.speeds), True), _WORTH_THE_CPU)
         if machine.use_cpu and machine.k0 is None:
-            best = _better(self._only(0, with_blas=True), best, _WORTH_A_DEVICE)
+            best = better(self._only(0, with_blas=True), best, _WORTH_A_DEVICE)
         return best
 
     def covering(self, choices: Sequence[tuple[str, ...]]) -> Tiling:
@@ -162,10 +167,6 @@ class _Search:
             names = ", ".join(device.name for device in self._devices[:devices])
             raise DeviceError(f"not even the smallest blocks fit on {names}: raise memory_limit")
         return priced
-
-
-def _better(best: Tiling, rival: Tiling | None, margin: float) -> Tiling:
-    return rival if rival is not None and rival.seconds < margin * best.seconds else best
 
 
 def _able(machine: Machine, problem: Problem) -> list[Accelerator]:

@@ -33,6 +33,10 @@ class Tiling:
     seconds: float
 
 
+def better(best: Tiling, rival: Tiling | None, margin: float) -> Tiling:
+    return rival if rival is not None and rival.seconds < margin * best.seconds else best
+
+
 def for_blas(problem: Problem, machine: Machine, leaf: tuple[int, int, int]) -> Tiling:
     """The largest tiles that keep each call brief and the scratch within its limit."""
     terms = _blas_terms(problem, machine)
@@ -75,7 +79,7 @@ def for_devices(
     # The first blocks' upload overlaps with nothing, so shorter steps may be worth their calls.
     shallower = (*leaf[:2], -(-best.blockings[devices[0].name].depth // 2))
     rival = _price(problem, machine, shallower, devices, with_blas, best.shape, parts)
-    return rival if rival and rival.seconds < _WORTH_SMALLER_TILES * best.seconds else best
+    return better(best, rival, _WORTH_SMALLER_TILES)
 
 
 def _depth_is_free(problem: Problem, tiling: Tiling) -> bool:
