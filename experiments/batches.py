@@ -9,8 +9,6 @@ at default settings runs against NumPy and the PyTorch and CuPy round trips.
 
 from __future__ import annotations
 
-import argparse
-import shlex
 import statistics
 import sys
 import time
@@ -23,6 +21,7 @@ from typing import Any
 import numpy as np
 
 import hetmm
+from experiments.command import Parser
 from experiments.contest import rivals
 from experiments.contest.stopwatch import Missing
 from experiments.logbook import RESULTS, Logbook, Row, markdown
@@ -122,16 +121,12 @@ def tabulate(book: Logbook) -> str:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.batches",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser("experiments.batches", __doc__)
     parser.add_argument("--devices", type=device_indices, metavar="0,1", help="default: all GPUs")
     parser.add_argument("--scale", type=float, default=1.0, help="multiply every count by this")
     parser.add_argument("--json", type=Path, default=RESULTS / "batches.json", metavar="FILE")
     arguments = parser.parse_args(argv)
-    command = shlex.join([*parser.prog.split(), *argv])
+    command = parser.command(argv)
     book = Logbook.record(arguments.json, command, measure(arguments.devices, arguments.scale))
     print(f"\n{tabulate(book)}")
     return 0 if book.all_right else 1

@@ -10,12 +10,10 @@ prepared panels; the time to prepare both is given separately.
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import json
 import math
 import os
-import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +26,7 @@ import pyopencl as cl
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from experiments.command import Parser
 from experiments.contest import machine
 from experiments.contest.stopwatch import Missing, Timing, outcome
 from hetmm.cli.problem import Problem, Shape
@@ -68,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
 
     if arguments.json:
         record = {
-            "command": shlex.join([*parser.prog.split(), *argv]),
+            "command": parser.command(argv),
             "device": {"name": device.name, "driver": device.driver_version},
             "versions": machine.versions(),
             "results": results,
@@ -170,12 +169,8 @@ def _poisoned(queue: cl.CommandQueue, problem: Problem) -> cl.Buffer:
     return buffer
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.kernel_rates",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    parser = Parser("experiments.kernel_rates", __doc__)
     parser.add_argument("--device", type=int, default=0, help="index among all OpenCL devices")
     for dtype, sizes in [("float32", [4096, 8191, 8192]), ("float64", [16384])]:
         parser.add_argument(

@@ -10,9 +10,7 @@ one process; each is warmed up, the median run counts, and every answer is check
 
 from __future__ import annotations
 
-import argparse
 import math
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import hetmm
+from experiments.command import Parser
 from experiments.contest.cases import BEST_PEER, RESIDENT, Case, all_cases, select
 from experiments.contest.ours import time_hetmm
 from experiments.contest.rivals import PEERS, time_resident
@@ -42,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     except ValueError as error:
         parser.error(str(error))
 
-    board = Scoreboard(cases, shlex.join([*parser.prog.split(), *argv]), arguments.json)
+    board = Scoreboard(cases, parser.command(argv), arguments.json)
     stopwatch = Stopwatch(arguments.repeats)
     options = scheduler_options(arguments)
     with hetmm.Scheduler(**options) as scheduler:
@@ -75,12 +74,8 @@ def _time_rivals(
         board.add_rival(RESIDENT, outcome(shape, time_resident, problem, stopwatch))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.peers",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    parser = Parser("experiments.peers", __doc__)
     names = ", ".join(case.name for case in all_cases(scale=1))
     parser.add_argument(
         "--cases",

@@ -6,7 +6,6 @@ python -m experiments.timeline trace.json --image timeline.png
 
 from __future__ import annotations
 
-import argparse
 import json
 import math
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import plots
+from experiments.command import Parser
 from hetmm.engines.meter import ACTIVITIES
 
 Span = tuple[float, float]
@@ -89,11 +89,7 @@ def draw(call: Call) -> Any:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.timeline",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser("experiments.timeline", __doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--call", type=int, default=-1, help="its index (default: -1, the last)")
     parser.add_argument("--image", type=Path, default=plots.IMAGES / "timeline.png", metavar="PNG")

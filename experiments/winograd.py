@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ import numpy as np
 
 import hetmm
 from experiments import plots
+from experiments.command import Parser
 from experiments.logbook import RESULTS, Logbook, Row
 from hetmm.cli.options import device_indices, positive_number
 from hetmm.cli.output import format_engines
@@ -120,11 +120,7 @@ def _series(rows: Sequence[Row], field: str) -> tuple[list[int], list[float]]:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.winograd",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser("experiments.winograd", __doc__)
     add = parser.add_argument
     add("place", nargs="?", choices=_PLACES, default="cpu", help="where the leaves run")
     add("--sizes", nargs="+", type=positive_number, default=[8192], metavar="N")
@@ -138,7 +134,7 @@ def main(argv: Sequence[str]) -> int:
 
     paths = {place: arguments.results / f"winograd-{place}.json" for place in _PLACES}
     if not arguments.replot:
-        command = shlex.join([*parser.prog.split(), *argv])
+        command = parser.command(argv)
         Logbook.record(paths[arguments.place], command, measure(arguments))
     books = {place: Logbook.read(path) for place, path in paths.items() if path.exists()}
     plots.save(draw(books), arguments.images / "winograd.png")

@@ -11,7 +11,6 @@ A YAML file may give any flag that takes a value, with underscores for dashes. F
 from __future__ import annotations
 
 import argparse
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 
 import hetmm
 from experiments import plots
+from experiments.command import Parser
 from experiments.ladder import results
 from experiments.ladder.climb import Climb
 from experiments.ladder.rungs import RUNGS, Settings
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
         arguments = parser.parse_args(argv)
 
     if not arguments.replot:
-        command = shlex.join([*parser.prog.split(), *argv])
+        command = parser.command(argv)
         book = Logbook.record(arguments.json, command, _climb(arguments).rows())
     elif arguments.json.exists():
         book = Logbook.read(arguments.json)
@@ -86,12 +86,8 @@ def _flags_in(path: Path) -> list[str]:
     return flags
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.ladder",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    parser = Parser("experiments.ladder", __doc__)
 
     def add(flag: str, metavar: str, default: object, meaning: str, **more: Any) -> None:
         shown = " ".join(map(str, default)) if isinstance(default, list) else default

@@ -11,7 +11,6 @@ import argparse
 import json
 import mmap
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
+from experiments.command import Parser
 from experiments.ladder.rungs import LADDER, Settings
 from experiments.logbook import RESULTS, Logbook, Row, markdown
 from hetmm.cli.options import positive_number
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     if not shutil.which("valgrind"):
         parser.error("valgrind is not installed")
-    command = shlex.join([*parser.prog.split(), *argv])
+    command = parser.command(argv)
     book = Logbook.record(arguments.json, command, _rows(argv))
     lines = [
         (row["rung"], *(f"{row[name] / 1e6:,.1f}" for name in _COUNTS)) for row in book.where()
@@ -113,12 +113,8 @@ def _in_child(work: Callable[[], object]) -> int:
     return pid
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"python -m {_MODULE}",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    parser = Parser(_MODULE, __doc__)
     add = partial(parser.add_argument, type=positive_number)
     add("--size", default=1000, metavar="N", help="default: %(default)s")
     add("--block-size", nargs="+", default=[64, 256], metavar="EDGE", help="default: 64 256")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import os
 import shlex
@@ -13,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from experiments import logbook, plots
+from experiments.ladder.rungs import RUNGS
 from experiments.logbook import Logbook, Row
 from experiments.scaling import figures, launcher
 from experiments.scaling.workload import Workload
@@ -58,9 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _rung(name: str) -> str:
-    rungs = importlib.import_module("experiments.ladder.rungs").RUNGS
-    if name not in rungs:
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(rungs)}")
+    if name not in RUNGS:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(RUNGS)}")
     return name
 
 

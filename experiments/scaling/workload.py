@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import hetmm
+from experiments.ladder.rungs import local_multiply
 from hetmm.operands.arguments import Argument
 
 LocalMultiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -43,8 +43,7 @@ class Workload:
     def scheduler(self) -> TimedScheduler:
         if self.local is None:
             return TimedScheduler(None, **self.options)
-        rungs = importlib.import_module("experiments.ladder.rungs")
-        return TimedScheduler(rungs.local_multiply(self.local), devices=[])
+        return TimedScheduler(local_multiply(self.local), devices=[])
 
 
 class TimedScheduler(hetmm.Scheduler):

@@ -20,7 +20,6 @@ With only one device, k1 and engines name it twice, and their plots say so.
 from __future__ import annotations
 
 import argparse
-import shlex
 import sys
 import time
 import traceback
@@ -30,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import plots
+from experiments.command import Parser
 from experiments.contest.stopwatch import Missing
 from experiments.logbook import RESULTS, Logbook, Row
 from experiments.tuning import engines, model, recursion, scaling, scripts, small, thresholds
@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.names) - set(EXPERIMENTS):
         parser.error(f"there is no experiment {min(unknown)!r}: try {', '.join(EXPERIMENTS)}")
-    command, all_right = shlex.join([*parser.prog.split(), *argv]), True
+    command, all_right = parser.command(argv), True
     with Bench(arguments.devices, arguments.scale, arguments.rounds, arguments.profile) as bench:
         for name in arguments.names or EXPERIMENTS:
             print(name, flush=True)
@@ -93,12 +93,8 @@ def _perform(name: str, bench: Bench, arguments: argparse.Namespace, command: st
     return book.all_right
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments.tuning",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def _parser() -> Parser:
+    parser = Parser("experiments.tuning", __doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="experiments to run (default: all)")
     add("--devices", type=device_indices, metavar="0,1", help="default: all GPUs and accelerators")
