@@ -23,6 +23,9 @@ from hetmm.planning.shapes import Problem
 TINY_VOLUME = 192**3
 """No device is faster than BLAS for m·n·k under this, so such products need no plan."""
 
+BRIEF_SECONDS = 2.5e-4
+"""No device answers a call sooner: an H200 takes 0.27 ms over the smallest product."""
+
 _FUTURE_PER_PAST = 4  # a program that has been multiplying is taken to go on this much longer
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
 _MOST_DIRECT_SHAPES = 256
@@ -102,9 +105,9 @@ class Router:
         return self._planner(frozenset(self._fleet.dismissed), restriction).plan(problem)
 
     def spent_on_blas(self, seconds: float) -> None:
-        """Until the devices are listed, all of BLAS's time might have been saved."""
+        """Until the devices are listed, assume that one of them would have answered at once."""
         if not self._listed:
-            self._missed_seconds += seconds
+            self._missed_seconds += max(0.0, seconds - BRIEF_SECONDS)
             if self._missed_seconds > _LOOKING_SECONDS:
                 self.direct_volume = min(self.direct_volume, TINY_VOLUME)
 

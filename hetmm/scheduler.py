@@ -21,7 +21,7 @@ from hetmm.operands.kept import Kept
 from hetmm.planning.plan import Plan
 from hetmm.planning.planner import Planner, Thresholds
 from hetmm.planning.shapes import Problem
-from hetmm.router import TINY_VOLUME
+from hetmm.router import BRIEF_SECONDS, TINY_VOLUME
 from hetmm.runtime.recorder import Recorder
 from hetmm.runtime.report import Report
 from hetmm.runtime.trace import Trace
@@ -103,7 +103,7 @@ class Scheduler:
             result = np.matmul(a, b, out)
             seconds = time.perf_counter() - start
             self._recorder.last.call = seconds, volume * (8 if a.dtype.kind == "c" else 2)
-            if volume >= TINY_VOLUME:
+            if seconds > BRIEF_SECONDS and volume >= TINY_VOLUME:
                 router.spent_on_blas(seconds)
             return result
 

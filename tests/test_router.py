@@ -62,7 +62,15 @@ def test_a_loop_moves_to_the_gpu_and_stays_there():
     assert program.seconds < fifty_on_blas / 2
 
 
-@pytest.mark.parametrize("sizes", [(256, 256, 256), (900, 900, 900), (8192, 1, 8192)])
+def test_products_too_brief_for_any_device_never_pay_for_listing_them():
+    program = Program()
+    assert all(program.multiplies_on_blas(256, 256, 256) for _ in range(20_000))
+    assert program.seconds > 1
+    assert not program.listed
+    assert program.router.direct_volume > 256**3
+
+
+@pytest.mark.parametrize("sizes", [(700, 700, 700), (900, 900, 900), (8192, 1, 8192)])
 def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
     program = Program()
     assert all(program.multiplies_on_blas(*sizes) for _ in range(10_000))
