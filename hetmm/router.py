@@ -24,7 +24,7 @@ TINY_VOLUME = 192**3
 """No device is faster than BLAS for m·n·k under this, so such products need no plan."""
 
 BRIEF_SECONDS = 2.5e-4
-"""No device answers a call sooner: an H200 takes 0.27 ms over the smallest product."""
+"""No device answers a call sooner. An H200 takes over a millisecond."""
 
 _FUTURE_PER_PAST = 4  # a program that has been multiplying is taken to go on this much longer
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices

@@ -18,7 +18,8 @@ def brief(monkeypatch, tmp_path):
     monkeypatch.setattr("hetmm.tuning.host._PACKED_BYTES", 32 << 20)
     monkeypatch.setattr("hetmm.tuning.device._SIZES", (128, 256))
     monkeypatch.setattr("hetmm.tuning.device._SUSTAINED_SECONDS", 0.01)
-    monkeypatch.setattr("hetmm.tuning.pipeline._TRIALS", {None: (64, 256), 64: (128,)})
+    trials = {None: ((64, 64, 64), (512, 128, 256)), 64: ((128, 128, 128),)}
+    monkeypatch.setattr("hetmm.tuning.pipeline._TRIALS", trials)
     return tmp_path / "profiles"
 
 

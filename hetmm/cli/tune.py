@@ -90,8 +90,9 @@ def _show(profile: Profile) -> None:
         way = "shares the host's memory"
         if not device.shares_host_memory:
             way = f"uploads {format_bytes(link.upload_bytes_per_second)}/s"
-        notes.append(
-            f"{device.name} {way}, answers in {units.seconds(link.call_seconds)} "
-            f"and starts in {units.seconds(link.startup_seconds)}."
-        )
+        call, launch = map(units.seconds, (link.call_seconds, link.launch_seconds))
+        notes += [
+            f"{device.name} {way} and starts in {units.seconds(link.startup_seconds)}.",
+            f"A call to it costs {call}, and each command {launch} more.",
+        ]
     show("", rates, "", *notes, "")

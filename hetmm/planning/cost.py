@@ -2,6 +2,7 @@
 
 A device is a pipeline of three stages: upload, multiply, download. It runs at the pace of the
 slowest stage, plus the time to fill and to drain. All devices pack through the host's one memory.
+The threads that feed and drain a device take turns in Python, so their calls add up.
 """
 
 from __future__ import annotations
@@ -23,11 +24,11 @@ _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lac
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
-# The host's work for a block and for a tile, counted in launches. From timelines on an H200.
-_CALLS_PER_BLOCK = 4
-_CALLS_PER_TILE = 4
-_LINE_START_BYTES = 1024  # what could have been copied in the time that a new line costs
-_UNPACKING_COST = 1.25  # against packing the same bytes
+# Fitted to about a hundred shapes and tilings on H200s, with hosts of several speeds.
+_CALLS_PER_BLOCK = 3  # the host's work, counted in launches
+_CALLS_PER_TILE = 3
+_CALLS_BESIDE_PACKING = 0.75  # the part that is hidden, since packing runs a chunk ahead
+_LINE_START_BYTES = 256  # what could have been copied in the time that a new line costs
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Cost:
     host_bytes: float = 0.0
     """What the host copies for it, or could have copied in the time that it takes of the cores."""
     idle_seconds: float = 0.0
-    """The start and the finish, when the host has nothing to copy."""
+    """When the host copies nothing: at the start, at the finish, and between tiles."""
 
 
 def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
@@ -122,10 +123,10 @@ def on_device(
     # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
     if blocking.shape.columns < problem.n:
         packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * problem.itemsize)
-    calls = (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
-    feeding = max(up_bytes / packing + calls / 2, calls)  # packing runs ahead of about half
-    unpacked_bytes = down_bytes * _UNPACKING_COST
-    draining = unpacked_bytes / packing + tiles * _CALLS_PER_TILE * link.launch_seconds
+    feeding_calls = (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
+    draining_calls = tiles * _CALLS_PER_TILE * link.launch_seconds
+    feeding = feeding_calls + max(0, up_bytes / packing - feeding_calls * _CALLS_BESIDE_PACKING)
+    draining = draining_calls + down_bytes / packing
     upload = max(feeding, up_bytes / link.upload_bytes_per_second)
     download = max(draining, down_bytes / link.download_bytes_per_second)
     compute = tiles * share.k * _seconds_per_k(problem, engine, blocking, min(tiles, 2))
@@ -147,9 +148,10 @@ def on_device(
         middle = max(
             pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
         )
-    host_bytes = (up_bytes + unpacked_bytes) * host.packing_bytes_per_second / packing
-    idle = link.call_seconds + compute / launches / tiles  # earlier tiles keep the host busy
-    return Cost(ends + middle, max(upload, compute, download) / tiles, host_bytes, idle)
+    seconds = ends + max(middle, feeding_calls + draining)
+    host_bytes = (up_bytes + down_bytes) * host.packing_bytes_per_second / packing
+    idle = link.call_seconds + draining_calls + compute / launches / tiles
+    return Cost(seconds, max(upload, compute, download) / tiles, host_bytes, idle)
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:

@@ -60,9 +60,9 @@ class Link:
     upload_bytes_per_second: float
     download_bytes_per_second: float
     call_seconds: float
-    """The time of the smallest product, host to host."""
+    """The fixed time of a product, besides that of its commands."""
     launch_seconds: float
-    """The host's time for each further launch or transfer."""
+    """The host's time for each launch or transfer."""
     startup_seconds: float
     """Paid once a process: imports, the context, builds from warm caches and self-checks."""
 

@@ -20,8 +20,15 @@ from hetmm.planning.blueprint import Blueprint
 from hetmm.planning.profiles import DeviceProfile, HostProfile, Link, Profile
 from hetmm.tuning import timing
 
-# Sizes as the planner would cut them, and under a recursion point that forces many launches.
-_TRIALS = {None: (64, 256, 1024, 2048, 4096, 8192), 128: (256, 512)}
+_TRIALS = {
+    # As the planner would cut them. Copying bounds the oblong ones, so they tell its rate.
+    None: (
+        *((n, n, n) for n in (64, 256, 1024, 2048, 4096, 8192)),
+        *((49152, 1024, 1024), (1024, 24576, 3072), (1536, 1536, 32768)),
+    ),
+    128: ((256, 256, 256), (512, 512, 512)),  # many launches
+}
+"""Each recursion point, and the m, n and k that are timed under it."""
 _LONGEST_TRIAL_SECONDS = 0.3
 _TIMED_START = """
 import sys, time, hetmm
@@ -45,7 +52,7 @@ def fit(
 
     hosts = [
         replace(host, packing_bytes_per_second=timing.rounded(host.packing_bytes_per_second * x))
-        for x in (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+        for x in np.linspace(1.1, 0.5, 13)
     ]
     links = [
         replace(profile.link, call_seconds=timing.rounded(x), launch_seconds=timing.rounded(y))
@@ -58,19 +65,19 @@ def fit(
 
 def _time_products(draft: Profile, device: Device) -> list[tuple[Blueprint, float]]:
     runs: list[tuple[Blueprint, float]] = []
-    for recursion_point, sizes in _TRIALS.items():
+    for recursion_point, shapes in _TRIALS.items():
         options: Any = {"use_cpu": False, "recursion_point": recursion_point, "profile": draft}
         with hetmm.Scheduler([device.index], **options) as scheduler:
-            for n in sizes:
-                blueprint = scheduler.plan(n, n, n)._blueprint
+            for shape in shapes:
+                blueprint = scheduler.plan(*shape)._blueprint
                 if blueprint and (not runs or blueprint.tiling.seconds < _LONGEST_TRIAL_SECONDS):
-                    runs.append((blueprint, _time_product(scheduler, n)))
+                    runs.append((blueprint, _time_product(scheduler, *shape)))
     return runs
 
 
-def _time_product(scheduler: hetmm.Scheduler, n: int) -> float:
-    a = np.tile(np.random.default_rng(0).standard_normal((64, n), np.float32), (n // 64, 1))
-    b, out = a.copy(), a.copy()
+def _time_product(scheduler: hetmm.Scheduler, m: int, n: int, k: int) -> float:
+    noise = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    a, b, out = (np.tile(noise, (x // 64, y // 64)) for x, y in ((m, k), (k, n), (m, n)))
     return timing.median_seconds(lambda: scheduler.matmul(a, b, out), _LONGEST_TRIAL_SECONDS)
 
 
