@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from numpy import matmul, ndarray  # `np.name` is a slow lookup, since NumPy has a `__getattr__`
 
 from hetmm import hardware, options
 from hetmm.conductor import Conductor
@@ -80,29 +81,28 @@ class Scheduler:
         """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
         start, router = time.perf_counter(), self._conductor.router
         if (
-            type(a) is type(b) is np.ndarray
+            type(a) is type(b) is ndarray
             and a.ndim == b.ndim == 2
+            and (dtype := a.dtype) is b.dtype
+            and (flops_per_term := delegation.BLAS_TYPES.get(dtype))
             and (
                 (volume := a.size * b.shape[1]) < router.direct_volume
-                or (len(a), b.shape[1], len(b), a.dtype.name) in router.direct_shapes
+                or (len(a), b.shape[1], len(b), dtype.name) in router.direct_shapes
             )
-            and a.dtype is b.dtype in delegation.BLAS_TYPES
             and (
                 # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.
                 (volume < TINY_VOLUME and a.strides != b.strides[::-1])
-                or (a.flags.forc and b.flags.forc and a.flags.aligned)
+                or ((flags := a.flags).forc and flags.aligned and b.flags.forc)
             )
             and (
                 out is None
-                or (
-                    type(out) is np.ndarray and (out.base is None or delegation.is_simple_view(out))
-                )
+                or (type(out) is ndarray and (out.base is None or delegation.is_simple_view(out)))
             )
             and (precision is None or precision in options.PRECISIONS)
         ):
-            result = np.matmul(a, b, out)
+            result = matmul(a, b, out)
             seconds = time.perf_counter() - start
-            self._recorder.last.call = seconds, volume * (8 if a.dtype.kind == "c" else 2)
+            self._recorder.last.call = seconds, volume * flops_per_term
             if seconds > BRIEF_SECONDS and volume >= TINY_VOLUME:
                 router.spent_on_blas(seconds)
             return result

@@ -11,7 +11,8 @@ from hetmm.operands.arguments import Argument
 from hetmm.operands.kept import Kept
 from hetmm.operands.stacks import suits_blas
 
-BLAS_TYPES = frozenset(map(np.dtype, "fdFD"))
+BLAS_TYPES = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
+"""Each with the flops of one multiply-add."""
 
 
 def overrides_numpy(value: Any) -> bool:
@@ -45,7 +46,11 @@ def suits_numpy(a: Any, b: Any, out: Any, tiny_volume: int, direct_volume: int) 
 
 def is_simple_view(out: np.ndarray) -> bool:
     """Whether BLAS can write to this view, and NumPy can tell what it overlaps."""
-    return mapping_of(out) is None and out.ndim == 2 and suits_blas(out, out.dtype)
+    if out.ndim != 2:
+        return False
+    if type(out.base) is np.ndarray and out.base.base is None and out.flags.carray:
+        return True  # the usual case, settled quickly
+    return mapping_of(out) is None and suits_blas(out, out.dtype)
 
 
 def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
