@@ -57,6 +57,17 @@ def test_many_threads_may_post_at_once(crew):
         list(pool.map(copy_often, range(100, 1300, 100)))
 
 
+def test_a_crew_whose_cores_blas_keeps_taking_copies_everything(crew):
+    """Its helpers then sleep between most jobs, so a lost wake-up or piece would show."""
+    source, target = np.empty((2, 1, 256, 4099), "f")
+    square = np.ones((300, 300), "f")
+    for turn in range(1, 200):
+        source.fill(turn)
+        np.matmul(square, square)
+        assert crew.pack(target, source).largest == turn
+        assert (target == turn).all()
+
+
 def test_faulting_pages_in_changes_nothing(crew):
     memory = np.arange(3 << 20, dtype="i4")
     crew.fault_in(memory)

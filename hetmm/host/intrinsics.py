@@ -115,18 +115,37 @@ def finish_stores(_context: Any) -> Any:
 
 
 @intrinsic
-def relax(_context: Any, yield_function: Any) -> Any:
-    """Wait a microsecond or so, and let any thread that shares this core run.
+def pause(_context: Any) -> Any:
+    """Wait a fraction of a microsecond, and keep the core."""
+
+    def emit(builder: Any) -> None:
+        for _ in range(8 if _is_x86() else 0):
+            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return _typed(types.void, 0, emit)
+
+
+@intrinsic
+def give_way(_context: Any, yield_function: Any) -> Any:
+    """Let any thread that shares this core run.
 
     That thread may hold the very piece being waited for, and a time slice lasts milliseconds.
     """
 
     def emit(builder: Any, yield_function: Any) -> None:
-        for _ in range(8 if _is_x86() else 0):
-            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
         builder.call(_at(builder, yield_function, ir.FunctionType(_I32, [])), [])
 
     return _typed(types.void, 1, emit)
+
+
+@intrinsic
+def cycles(_context: Any) -> Any:
+    """A clock of about 2 GHz. Only x86 lets every program read one: elsewhere it stands at 0."""
+
+    def emit(builder: Any) -> Any:
+        return _call(builder, "llvm.readcyclecounter", _I64) if _is_x86() else _I64(0)
+
+    return _typed(types.int64, 0, emit)
 
 
 @intrinsic

@@ -46,6 +46,13 @@ from hetmm.host.board import (
 _PAGE_BYTES = 4096
 _POLLS_BEFORE_SLEEP = 2000  # a millisecond or two: longer than the gaps between a block's chunks
 _WAKE_AT_ONCE = 4  # each woken helper wakes as many again
+_POLLS_BEFORE_GIVING_WAY = 400  # of a job's poster: longer than a running helper takes over a piece
+
+# A helper that gives way and loses its core for a millisecond has a rival there. That is most often
+# one of BLAS's threads, which spin for a tenth of a second after a product. For so long, the helper
+# sleeps rather than gives way: a thread that wakes gets a core at once.
+_LOST_CYCLES, _CROWDED_CYCLES = 2_000_000, 200_000_000
+_CROWDED_POLLS_BEFORE_SLEEP = 50
 
 _inner: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 
@@ -162,18 +169,25 @@ def _sleep(board: int, row: int) -> None:
 @_entry
 def serve(board: int, helper_row: int) -> None:
     """A helper's life, until the header says stop."""
-    idle_polls = _POLLS_BEFORE_SLEEP
+    idle_polls, crowded_until = _POLLS_BEFORE_SLEEP, 0
     while not machine.atomic_load(_cell(board, HEADER, STOP)):
         idle_polls += 1
         for row in range(FIRST_JOB, FIRST_HELPER):
             if _take_piece(board, row):
                 idle_polls = 0
                 break
-        if idle_polls > _POLLS_BEFORE_SLEEP:
+        if not idle_polls:
+            continue
+        machine.pause()
+        now = machine.cycles()
+        crowded = now < crowded_until
+        if idle_polls > (_CROWDED_POLLS_BEFORE_SLEEP if crowded else _POLLS_BEFORE_SLEEP):
             _sleep(board, helper_row)
             idle_polls = 0
-        elif idle_polls:
-            machine.relax(_row(board, HEADER)[YIELD])
+        elif not crowded:
+            machine.give_way(_row(board, HEADER)[YIELD])
+            if machine.cycles() - now > _LOST_CYCLES:
+                crowded_until = now + _CROWDED_CYCLES
 
 
 @_entry
@@ -189,9 +203,12 @@ def post(board: int, row: int) -> None:
 @_entry
 def finish(board: int, row: int) -> None:
     """Work on a posted job until it is done. LEAST and GREATEST then hold the scan."""
+    idle_polls = 0
     while machine.atomic_load(_cell(board, row, UNFINISHED)):
         if not _take_piece(board, row):
-            machine.relax(_row(board, HEADER)[YIELD])
+            machine.pause()
+            if (idle_polls := idle_polls + 1) > _POLLS_BEFORE_GIVING_WAY:
+                machine.give_way(_row(board, HEADER)[YIELD])
 
 
 @_entry
