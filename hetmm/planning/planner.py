@@ -17,7 +17,7 @@ from hetmm.planning.shapes import Problem, divide_under, halves
 from hetmm.planning.tiling import Tiling, better
 
 # A rival must be predicted this much faster to be chosen, since the model is only so exact.
-_WORTH_A_DEVICE = 0.9
+_WORTH_A_DEVICE = 0.8  # the model's whole error, since losing to NumPy is the worst outcome
 _WORTH_ANOTHER_DEVICE = 0.97
 _WORTH_THE_CPU = 0.9
 _WORTH_A_LEVEL = 0.96
