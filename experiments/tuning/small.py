@@ -6,6 +6,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +22,12 @@ from hetmm import units
 from hetmm.cli.output import format_engines
 from hetmm.cli.problem import Problem
 
-_SIZES = (256, 512, 1024, 2048, 4096)
+_SIZES = (256, 512, 1024, 1280, 1536, 2048, 4096)
 _NUMPY, _COLD, _WARM = "NumPy", "devices not yet started", "devices started"
+_CROWDED = "devices started, just after a BLAS call"
+_SERIES = (_COLD, _WARM, _CROWDED)
 _LEAST_SPEED = 0.95
-_LEAST_SECONDS = 0.9  # a difference of 5% needs dozens of rounds to show
+_LEAST_SECONDS = 8  # BLAS's own times scatter by 15%, so 5% needs hundreds of rounds to show
 
 _TINY_SIZE, _TINY_CALLS, _TINY_ROUNDS = 4, 1000, 15
 _PLANNED_SIZE, _PLANNED_DEVICES = 100_000, 8
@@ -38,11 +41,14 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield describe(devices)
     for problem in map(bench.square, _SIZES):
         with hetmm.Scheduler(bench.named_devices) as cold:
+            warm = Entrant.planned(bench.scheduler(devices), problem)
             entrants = {
                 _NUMPY: Entrant.numpy(problem),
                 _COLD: _unstarted(cold, problem),
-                _WARM: Entrant.planned(bench.scheduler(devices), problem),
+                _WARM: warm,
             }
+            if warm.on_device:
+                entrants[_CROWDED] = _after_blas(warm)
             yield from bench.race(problem, entrants, _LEAST_SECONDS)
     yield _tiny_product()
     yield _planning(bench.profile)
@@ -56,6 +62,17 @@ def _unstarted(scheduler: hetmm.Scheduler, problem: Problem) -> Entrant:
         on_device=False,
         ran_on=lambda: format_engines(scheduler.report),
     )
+
+
+def _after_blas(entrant: Entrant) -> Entrant:
+    """BLAS's threads spin on every core meanwhile. The product that wakes them is timed too."""
+    small = np.ones((2, 256, 256), np.float32)
+
+    def multiply() -> np.ndarray:
+        np.matmul(*small)
+        return entrant.multiply()
+
+    return replace(entrant, multiply=multiply, on_blas=True, on_device=False)
 
 
 def _tiny_product() -> Row:
@@ -101,9 +118,9 @@ def tabulate(book: Logbook) -> str:
             return ""
         return f"{speed:.2f}" if speed >= _LEAST_SPEED else f"{speed:.2f} (missed)"
 
-    cold, warm = _speeds(book, _COLD), _speeds(book, _WARM)
+    columns = [_speeds(book, series) for series in _SERIES]
     speeds = [
-        (row["n"], units.seconds(row["seconds"]), *(cell(x.get(row["n"])) for x in (cold, warm)))
+        (row["n"], units.seconds(row["seconds"]), *(cell(x.get(row["n"])) for x in columns))
         for row in book.where(series=_NUMPY)
     ]
     overheads = [
@@ -111,15 +128,15 @@ def tabulate(book: Logbook) -> str:
         for row in book.where()
         if "overhead" in row
     ]
-    headings = ("n", _NUMPY, f"speed-up, {_COLD}", f"speed-up, {_WARM}")
+    headings = ("n", _NUMPY, *(f"speed-up, {series}" for series in _SERIES))
     return f"{markdown(headings, speeds)}\n\n{markdown(('', 'time', 'target'), overheads)}"
 
 
 def draw(book: Logbook) -> Any:
     figure, (panel,) = plots.figure("Default settings against NumPy", caption(book), inches=(7, 4))
-    for series in (_WARM, _COLD):
-        speeds = sorted(_speeds(book, series).items())
-        panel.plot(*zip(*speeds, strict=True), "o-", label=series)
+    for series in _SERIES:
+        if speeds := sorted(_speeds(book, series).items()):
+            panel.plot(*zip(*speeds, strict=True), "o-", label=series)
     panel.axhline(_LEAST_SPEED, color=plots.GREY, ls=":", label=f"target: {_LEAST_SPEED}")
     plots.size_axis(panel, book.distinct("n"))
     panel.set_ylabel("speed ÷ NumPy's")
