@@ -47,9 +47,9 @@ def measure(bench: Bench) -> Iterator[Row]:
                 _COLD: _unstarted(cold, problem),
                 _WARM: warm,
             }
-            if warm.on_device:
-                entrants[_CROWDED] = _after_blas(warm)
             yield from bench.race(problem, entrants, _LEAST_SECONDS)
+        if warm.on_device:  # alone, or NumPy would be dropped as hopeless beside it
+            yield from bench.race(problem, {_CROWDED: _after_blas(warm)})
     yield _tiny_product()
     yield _planning(bench.profile)
 
