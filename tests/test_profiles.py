@@ -38,7 +38,7 @@ def test_every_released_format_opens_whole(path):
 
 def test_shipped_profiles_say_where_they_came_from():
     shipped = {profile.name: profile for profile in profile_files.shipped()}
-    assert "Measured" in shipped["nvidia-h200"].provenance
+    assert all("Measured" in shipped[name].provenance for name in ("nvidia-h100", "nvidia-h200"))
     paper = shipped["a8-3850"]
     assert "not measured by us" in paper.provenance
     assert (paper.k0, paper.k1, paper.recursion_point) == (400, 3000, 6016)
@@ -53,8 +53,16 @@ def test_lookup_widens_from_the_users_own_to_an_estimate(card):
     mine = Profile("mine", "", devices=(gpu("NVIDIA H200"),))
     assert source(mine, name="NVIDIA H200", vendor="NVIDIA Corporation") == "mine"
     assert source(name="NVIDIA H200", vendor="NVIDIA Corporation") == "nvidia-h200"
+    assert source(name="NVIDIA H100 80GB HBM3", vendor="NVIDIA Corporation") == "nvidia-h100"
     assert source(mine, name="NVIDIA X", vendor="NVIDIA Corporation") == "vendors (NVIDIA)"
     assert source(mine, name="X", vendor="Nobody") == "estimate"
+
+
+def test_of_shipped_hosts_with_one_name_the_faster_is_assumed():
+    slower, faster = (profile_files.find(name).host for name in ("nvidia-h100", "nvidia-h200"))
+    assert (slower.name, slower.cores) == (faster.name, faster.cores)
+    found = lookup.host_profile(profile_files.shipped(), slower.name, 16, 16, vector_bytes=64)
+    assert found == (faster, "nvidia-h200")
 
 
 def test_a_profile_made_for_another_driver_is_noticed(card):

@@ -58,7 +58,13 @@ def users_own() -> list[Profile]:
 
 @functools.cache
 def shipped() -> tuple[Profile, ...]:
-    return tuple(map(load, sorted(resources.folder("device_profiles").glob("*.json"))))
+    """The fastest host first. Virtual machines give unlike processors one name, and to overrate
+    BLAS is the safer error: the product then runs as NumPy would have run it.
+    """
+    profiles = map(load, sorted(resources.folder("device_profiles").glob("*.json")))
+    return tuple(
+        sorted(profiles, key=lambda x: -x.host.float32_blas[-1].flops_per_second if x.host else 0)
+    )
 
 
 def load(path: Path) -> Profile:
