@@ -17,6 +17,7 @@ from experiments.logbook import RESULTS
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
 
+_PROFILE = RESULTS / "tuning" / "profile.json"  # of the machine that the results are from
 _PEER_COLOURS = {
     "cuBLASXt": plots.GREEN,
     "CuPy": plots.ORANGE,
@@ -65,7 +66,7 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.headline", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS / "peers.json")
-    parser.add_argument("--profile", default="nvidia-h200", help="gives the hardware's limit")
+    parser.add_argument("--profile", default=_PROFILE, help="gives the hardware's limit")
     parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")
     arguments = parser.parse_args(argv)
     record = json.loads(arguments.results.read_text(encoding="utf-8"))

@@ -67,7 +67,7 @@ def draw(book: Logbook) -> Any:
         else:
             panel.axvline(chosen, color=plots.RED, ls="--", label=f"the model's {name}: {chosen}")
         plots.size_axis(panel, sizes, label)
-    times.legend()
+    times.legend(frameon=True, framealpha=1, edgecolor="none")
     return figure
 
 
