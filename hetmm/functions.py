@@ -77,8 +77,7 @@ def empty(
     It outlives the scheduler. It is an ordinary array where there is no device with memory of its
     own, or the driver will not pin that much.
     """
-    if not (scheduler is None or isinstance(scheduler, Scheduler)):
-        raise TypeError(f"scheduler must be a hetmm.Scheduler, not {type(scheduler).__name__}")
+    scheduler = checked_scheduler(scheduler)
     ordinary = np.empty(shape, dtype)  # checks the arguments, and touches no page
     device = next(iter((scheduler or default_scheduler())._inventory.devices.values()), None)
     if device is None or device.shares_host_memory or hardware.forked:
