@@ -5,7 +5,6 @@ python -m experiments.headline [RESULTS.json] [--profile NAME] [--image FILE]
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import plots
+from experiments.command import Parser
 from experiments.logbook import RESULTS
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
@@ -64,7 +64,7 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="python -m experiments.headline", description=__doc__)
+    parser = Parser("experiments.headline", __doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS / "peers.json")
     parser.add_argument("--profile", default=_PROFILE, help="gives the hardware's limit")
     parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")

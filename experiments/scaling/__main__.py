@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from experiments import logbook, plots
+from experiments.command import Parser
 from experiments.ladder.rungs import RUNGS
 from experiments.logbook import Logbook, Row
 from experiments.scaling import figures, launcher
 from experiments.scaling.workload import Workload
 from hetmm.cli.options import add_scheduler_flags, positive_number, scheduler_options
 
-_COMMAND = "python -m experiments.scaling"
 _LIMIT_SECONDS = 900
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    parser = _parser()
+    arguments = parser.parse_args()
     workload = Workload(
         *(arguments.size, arguments.dtype, arguments.repeats, arguments.threads, arguments.local),
         scheduler_options(arguments),
@@ -32,7 +31,7 @@ def main() -> None:
     name = "-".join(filter(None, ("scaling", workload.local)))
     book = Logbook.record(
         (arguments.output or logbook.RESULTS) / f"{name}.json",
-        f"{_COMMAND} {shlex.join(sys.argv[1:])}".strip(),
+        parser.command(sys.argv[1:]),
         _measure(workload, sorted({1, *arguments.ranks}), arguments.dask and not workload.local),
     )
     print(_table(book))
@@ -43,24 +42,18 @@ def main() -> None:
     plots.save(figures.scaling(book, caption), (arguments.output or plots.IMAGES) / f"{name}.png")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=_COMMAND, description=__doc__)
+def _parser() -> Parser:
+    parser = Parser("experiments.scaling", __doc__)
     parser.add_argument("--size", type=positive_number, default=4096)
     parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
     parser.add_argument("--ranks", type=positive_number, nargs="+", default=[2], help="besides 1")
     parser.add_argument("--threads", type=positive_number, default=1, help="of BLAS, on each rank")
     parser.add_argument("--repeats", type=positive_number, default=15, help="Dask does a third")
-    parser.add_argument("--local", type=_rung, metavar="NAME", help="a rung of the ladder")
+    parser.add_argument("--local", choices=RUNGS, metavar="NAME", help="a rung of the ladder")
     parser.add_argument("--no-dask", dest="dask", action="store_false", help="implied by --local")
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="for both data and plot")
     add_scheduler_flags(parser)
     return parser
-
-
-def _rung(name: str) -> str:
-    if name not in RUNGS:
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(RUNGS)}")
-    return name
 
 
 def _measure(workload: Workload, counts: list[int], with_dask: bool) -> Iterator[Row]:
