@@ -1,7 +1,10 @@
 """Machines that exist only as profiles, for tests of planning."""
 
+from hetmm.planning import profile_files
 from hetmm.planning.machine import Accelerator, Machine
 from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile, Link, Rate
+
+H200 = profile_files.find("nvidia-h200")
 
 
 def host(flops_per_second=100e9, packing_bytes_per_second=40e9):

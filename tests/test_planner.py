@@ -3,15 +3,13 @@
 import dataclasses
 
 import pytest
-from machines import gpu, host, machine
+from machines import H200, gpu, host, machine
 
 import hetmm
-from hetmm.planning import lowering, planner, profile_files
+from hetmm.planning import lowering, planner
 from hetmm.planning.machine import BLAS
 from hetmm.planning.profiles import Profile
 from hetmm.planning.shapes import Problem
-
-H200 = profile_files.find("nvidia-h200")
 
 
 def cube(n, **fields):

@@ -5,16 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from machines import machine
+from machines import H200, machine
 from support import launches, whole_numbers
 
 import hetmm
-from hetmm.planning import profile_files
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
 from hetmm.router import Router
 
-H200 = profile_files.find("nvidia-h200")
 START_SECONDS = H200.devices[0].link.startup_seconds
 
 
