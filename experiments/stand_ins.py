@@ -9,7 +9,6 @@ runtime's overhead, and say nothing about any GPU. Every answer is checked.
 
 from __future__ import annotations
 
-import argparse
 import json
 import statistics
 import sys
@@ -27,6 +26,8 @@ if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import hetmm
+from experiments.command import Parser
+from experiments.logbook import RESULTS
 from hetmm import hardware
 from hetmm.engines.protocol import Feed
 from hetmm.host import processor
@@ -115,11 +116,9 @@ class StandIn:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = Parser("experiments.stand_ins", __doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the median run counts")
-    parser.add_argument(
-        "--json", type=Path, default=Path(__file__).parent / "results" / "stand_ins.json"
-    )
+    parser.add_argument("--json", type=Path, default=RESULTS / "stand_ins.json")
     arguments = parser.parse_args(argv)
 
     a, b = np.random.default_rng(0).integers(-3, 4, (2, N, N)).astype("float32")
@@ -135,7 +134,7 @@ def main(argv: Sequence[str]) -> None:
         )
     record = {
         "engines": "paced stand-ins, not hardware",
-        "command": "python -m experiments.stand_ins",
+        "command": parser.command(argv),
         "host": {"cpu": processor.name(), "cores": processor.cores()},
         "n": N,
         "unit_flops_per_second": UNIT_FLOPS_PER_SECOND,

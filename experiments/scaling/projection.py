@@ -1,4 +1,4 @@
-"""Projects a product onto many nodes, from the cost model. Nothing here is measured.
+"""Projects a float32 product onto up to 64 nodes, from the cost model. Nothing here is measured.
 
     python -m experiments.scaling.projection
 
@@ -8,7 +8,6 @@ as its multiply or the arrival of the next step's panels, whichever is longer.
 
 from __future__ import annotations
 
-import argparse
 import math
 from dataclasses import dataclass, replace
 
@@ -17,6 +16,7 @@ import numpy as np
 
 import hetmm
 from experiments import logbook, plots
+from experiments.command import Parser
 from experiments.scaling import figures
 from hetmm.planning.shapes import Side
 
@@ -64,7 +64,7 @@ class Cluster:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Project a float32 product onto 64 nodes.")
+    parser = Parser("experiments.scaling.projection", __doc__)
     parser.add_argument("--size", type=int, default=131072)
     parser.add_argument("--profile", default="nvidia-h200")
     parser.add_argument("--gigabits", type=float, default=100, help="the network, into each node")
