@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 
@@ -128,13 +129,19 @@ def _gpu_shapes(dtype: np.dtype) -> Iterator[Parameters]:
 
 def _cpu_shapes(device: cl.Device, dtype: np.dtype) -> Iterator[Parameters]:
     """Native vectors, with sums in half of the registers: AVX-512 has 32, and others 16 or more."""
-    native_bytes = min(max(4 * device.native_vector_width_float, 16), 64)
+    native_bytes = min(max(4 * device.native_vector_width_float, 16), _widest_vector_bytes(device))
     width = 1 << (native_bytes // dtype.itemsize).bit_length() - 1
     items = [(4, 4), (8, 2), (4, 2), (16, 1)] if native_bytes == 64 else [(4, 2), (8, 1), (8, 2)]
     for patch_rows, group_columns, depth_step in [(128, 1, 2), (64, 4, 2), (256, 1, 1)]:
         for item_rows, vectors in items:
             group = patch_rows // item_rows, group_columns
             yield Parameters(*group, item_rows, vectors * width, width, depth_step, local_memory=0)
+
+
+def _widest_vector_bytes(device: cl.Device) -> int:
+    """LLVM before 16, as in PoCL's wheel, takes Zen 4 for Zen 3 and crashes on AVX-512 vectors."""
+    old_compiler = re.search(r"LLVM 1[0-5]\.", device.platform.version)
+    return 32 if old_compiler and "AMD" in device.vendor else 64
 
 
 def _is_power_of_two(value: object) -> bool:
