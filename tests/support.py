@@ -1,6 +1,8 @@
 """Helpers that several test modules share."""
 
 import importlib
+import os
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +15,14 @@ def needed(name):
     if any(device.kind == "gpu" and not device.simulated for device in hetmm.devices()):
         return pytest.importorskip(name)
     return importlib.import_module(name)
+
+
+def program(name):
+    """The path of a system program. `make test` may lack it, but `.ci/run` may not."""
+    if path := shutil.which(name):
+        return path
+    lack = pytest.fail if os.environ.get("HETMM_TEST_EVERYTHING") else pytest.skip
+    return lack(f"needs the program {name}, which .ci/run installs")
 
 
 def launches(scheduler):

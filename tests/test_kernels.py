@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import numpy as np
 import pyopencl as cl
 import pytest
+from support import program
 
 from hetmm.engines.opencl import kernels
 from hetmm.engines.opencl.kernels import programs, slabs
@@ -502,13 +503,14 @@ def simulate(style, fault):
 
 def oclgrind_log(folder, style, fault="none"):
     """What Oclgrind reports. Its exit status is zero whatever it finds."""
+    oclgrind = program("oclgrind")
     log = folder / "oclgrind.log"
     tests = Path(__file__).parent
     script = (
         f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n"
         f"import test_kernels; test_kernels.simulate({style!r}, {fault!r})"
     )
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log]
+    command = [oclgrind, "--data-races", "--uniform-writes", "--log", log]
     subprocess.run([*command, sys.executable, "-c", script], check=True)
     return log.read_text()
 
