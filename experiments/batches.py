@@ -26,9 +26,9 @@ from experiments.contest import rivals
 from experiments.contest.stopwatch import Missing
 from experiments.logbook import RESULTS, Logbook, Row, markdown
 from hetmm import units
-from hetmm.cli.options import device_indices
-from hetmm.cli.output import format_engines
-from hetmm.cli.problem import Problem, Shape, let_blas_rest
+from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
+from hetmm.tuning.flags import device_indices
+from hetmm.tuning.output import format_engines
 
 # The count, the size, and the ratio that we aim for on an H100 or H200.
 _BATCHES = ((10, 64, 3.3), (100, 64, 12.5), (10, 512, 1.25))
@@ -41,7 +41,7 @@ class Stack:
 
     def __init__(self, count: int, n: int) -> None:
         self.case, self._shape = f"{count} of {n}³", Shape(n, n, n)
-        values = Problem.gaussian(Shape(2 * count * n, 1, n)).a
+        values = CheckedProduct.gaussian(Shape(2 * count * n, 1, n)).a
         self.a, self.b = values.reshape(2, count, n, n)
         self.out = np.empty_like(self.a)
         self._checked = np.linspace(0, count - 1, _CHECKED_PRODUCTS).astype(int)

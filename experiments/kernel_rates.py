@@ -29,10 +29,10 @@ if not __package__:  # run as a script
 from experiments.command import Parser
 from experiments.contest import machine
 from experiments.contest.stopwatch import Missing, Timing, outcome
-from hetmm.cli.problem import Problem, Shape
 from hetmm.engines.opencl import kernels
 from hetmm.engines.opencl.kernels.contract import Layout, Panel
 from hetmm.host.extent import Extent
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _RUNS = 5
 _RUN_SECONDS = 0.2
@@ -51,16 +51,16 @@ def main(argv: Sequence[str]) -> int:
     results, all_right = [], True
     for dtype in ("float32", "float64"):
         ours = kernels.candidates(device, np.dtype(dtype), "high")
-        contests: dict[str, Callable[[Problem], Timing]] = {
+        contests: dict[str, Callable[[CheckedProduct], Timing]] = {
             **{name: partial(time_kernel, queue, name) for name in ours},
             "cuBLAS": time_cublas,
             "CLBlast": partial(time_clblast, queue),
         }
         for n in getattr(arguments, dtype):
-            problem = Problem.gaussian(Shape(n, n, n, dtype))
-            print(f"{problem.shape} {dtype} on {device.name}")
+            product = CheckedProduct.gaussian(Shape(n, n, n, dtype))
+            print(f"{product.shape} {dtype} on {device.name}")
             for name, contest in contests.items():
-                timing = outcome(problem.shape, contest, problem)
+                timing = outcome(product.shape, contest, product)
                 print(f"  {name:<14}{timing}", flush=True)
                 results.append({"dtype": dtype, "n": n, "kernel": name, **timing.as_json()})
                 all_right &= timing.status == "ok" or name not in ours
@@ -76,10 +76,10 @@ def main(argv: Sequence[str]) -> int:
     return 0 if all_right else 1
 
 
-def time_kernel(queue: cl.CommandQueue, name: str, problem: Problem) -> Timing:
-    kernel = kernels.build(queue.context, name, problem.a.dtype)
-    n, panels, preparing = problem.shape.n, [], []
-    for matrix, rows_first in [(problem.a, True), (problem.b, False)]:
+def time_kernel(queue: cl.CommandQueue, name: str, product: CheckedProduct) -> Timing:
+    kernel = kernels.build(queue.context, name, product.a.dtype)
+    n, panels, preparing = product.shape.n, [], []
+    for matrix, rows_first in [(product.a, True), (product.b, False)]:
         layout = Layout(1, n, n, rows_first)
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, kernel.panel_bytes(layout))
         panels.append(Panel(buffer, layout, _GAUSSIAN))
@@ -90,36 +90,36 @@ def time_kernel(queue: cl.CommandQueue, name: str, problem: Problem) -> Timing:
     prepare_seconds = 1e-9 * sum(event.profile.end - event.profile.start for event in preparing)
 
     left, right = panels
-    tile = _poisoned(queue, problem)
+    tile = _poisoned(queue, product)
     launch = partial(kernel.multiply, queue, left, right, tile, (), accumulate=False, upper=False)
-    timing = _time(problem, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, tile))
+    timing = _time(product, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, tile))
     return timing.noting(f"prepare {1e3 * prepare_seconds:.2f} ms", prepare_seconds=prepare_seconds)
 
 
-def time_cublas(problem: Problem) -> Timing:
+def time_cublas(product: CheckedProduct) -> Timing:
     os.environ["CUPY_TF32"] = "0"
     try:
         import cupy
     except ImportError as error:
         raise Missing("CuPy is not installed") from error
-    a, b = cupy.asarray(problem.a), cupy.asarray(problem.b)
+    a, b = cupy.asarray(product.a), cupy.asarray(product.b)
     c = cupy.full_like(a, math.nan)
     launch = partial(cupy.matmul, a, b, out=c)
-    timing = _time(problem, launch, cupy.cuda.Device().synchronize, lambda out: c.get(out=out))
+    timing = _time(product, launch, cupy.cuda.Device().synchronize, lambda out: c.get(out=out))
     return timing.noting("through CuPy, TF32 off")
 
 
-def time_clblast(queue: cl.CommandQueue, problem: Problem) -> Timing:
+def time_clblast(queue: cl.CommandQueue, product: CheckedProduct) -> Timing:
     try:
         library = ctypes.CDLL("libclblast.so.1")
     except OSError as error:
         raise Missing("libclblast.so.1 is not installed") from error
-    single = problem.a.dtype == np.float32
+    single = product.a.dtype == np.float32
     gemm = library.CLBlastSgemm if single else library.CLBlastDgemm
     scalar = ctypes.c_float if single else ctypes.c_double
-    row_major, not_transposed, n = 101, 111, ctypes.c_size_t(problem.shape.n)
+    row_major, not_transposed, n = 101, 111, ctypes.c_size_t(product.shape.n)
 
-    buffers = _uploaded(queue, problem.a), _uploaded(queue, problem.b), _poisoned(queue, problem)
+    buffers = _uploaded(queue, product.a), _uploaded(queue, product.b), _poisoned(queue, product)
     a, b, c = ((ctypes.c_void_p(buffer.int_ptr), ctypes.c_size_t(0), n) for buffer in buffers)
     order = row_major, not_transposed, not_transposed
     handle = ctypes.byref(ctypes.c_void_p(queue.int_ptr))
@@ -129,13 +129,13 @@ def time_clblast(queue: cl.CommandQueue, problem: Problem) -> Timing:
             raise RuntimeError(f"CLBlast returned {status}")
 
     timing = _time(
-        problem, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, buffers[2])
+        product, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, buffers[2])
     )
     return timing.noting("as shipped, not tuned for this device")
 
 
 def _time(
-    problem: Problem,
+    product: CheckedProduct,
     launch: Callable[[], object],
     finish: Callable[[], object],
     download: Callable[[np.ndarray], object],
@@ -150,10 +150,10 @@ def _time(
     warm_up_seconds = seconds_each(1)
     launches = math.ceil(_RUN_SECONDS / seconds_each(1))
     runs = tuple(seconds_each(launches) for _ in range(_RUNS))
-    download(problem.out)
-    error = problem.error(problem.out)
-    status = "ok" if error <= problem.shape.tolerance else "wrong"
-    return Timing(problem.shape, status, runs, error, warm_up_seconds)
+    download(product.out)
+    error = product.error(product.out)
+    status = "ok" if error <= product.shape.tolerance else "wrong"
+    return Timing(product.shape, status, runs, error, warm_up_seconds)
 
 
 def _uploaded(queue: cl.CommandQueue, matrix: np.ndarray) -> cl.Buffer:
@@ -162,10 +162,10 @@ def _uploaded(queue: cl.CommandQueue, matrix: np.ndarray) -> cl.Buffer:
     return buffer
 
 
-def _poisoned(queue: cl.CommandQueue, problem: Problem) -> cl.Buffer:
+def _poisoned(queue: cl.CommandQueue, product: CheckedProduct) -> cl.Buffer:
     """Room for the product, full of a value that is wrong but survives being scaled by beta = 0."""
-    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, problem.out.nbytes)
-    cl.enqueue_fill_buffer(queue, buffer, problem.out.dtype.type(1e30), 0, buffer.size)
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, product.out.nbytes)
+    cl.enqueue_fill_buffer(queue, buffer, product.out.dtype.type(1e30), 0, buffer.size)
     return buffer
 
 

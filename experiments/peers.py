@@ -25,9 +25,9 @@ from experiments.contest.ours import time_hetmm
 from experiments.contest.rivals import PEERS, time_resident
 from experiments.contest.scoreboard import Scoreboard
 from experiments.contest.stopwatch import Stopwatch, outcome
-from hetmm.cli.options import add_scheduler_flags, positive_number, scheduler_options
-from hetmm.cli.output import show
-from hetmm.cli.problem import Problem
+from hetmm.tuning.benchmark import CheckedProduct
+from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
+from hetmm.tuning.output import show
 
 _HOPELESS = 1.5  # a peer this many times slower than the best so far is not repeated
 
@@ -47,31 +47,31 @@ def main(argv: Sequence[str]) -> int:
     with hetmm.Scheduler(**options) as scheduler:
         for shape in dict.fromkeys(case.shape for case in cases):
             print(f"{shape} {shape.dtype}", flush=True)
-            problem = Problem.gaussian(shape)
+            product = CheckedProduct.gaussian(shape)
             group = [case for case in cases if case.shape == shape]
             for case in group:
-                timing = outcome(shape, time_hetmm, case, problem, stopwatch, scheduler, options)
+                timing = outcome(shape, time_hetmm, case, product, stopwatch, scheduler, options)
                 board.add_case(case.name, timing)
             if arguments.peers:
-                _time_rivals(group, problem, stopwatch, board)
-            del problem  # before the next one is allocated
+                _time_rivals(group, product, stopwatch, board)
+            del product  # before the next one is allocated
     show("", board.table())
     return 0 if board.hetmm_was_right() else 1
 
 
 def _time_rivals(
-    cases: Sequence[Case], problem: Problem, stopwatch: Stopwatch, board: Scoreboard
+    cases: Sequence[Case], product: CheckedProduct, stopwatch: Stopwatch, board: Scoreboard
 ) -> None:
-    shape = problem.shape
+    shape = product.shape
     baselines = {case.against for case in cases}
     if BEST_PEER in baselines:
         for name, contest in PEERS.items():
             best = board.best_peer(shape)
             best_seconds = best[1].seconds if best else math.inf
             impatient = Stopwatch(stopwatch.repeats, _HOPELESS * best_seconds)
-            board.add_rival(name, outcome(shape, contest, problem, impatient))
+            board.add_rival(name, outcome(shape, contest, product, impatient))
     if RESIDENT in baselines:
-        board.add_rival(RESIDENT, outcome(shape, time_resident, problem, stopwatch))
+        board.add_rival(RESIDENT, outcome(shape, time_resident, product, stopwatch))
 
 
 def _parser() -> Parser:

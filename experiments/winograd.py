@@ -23,9 +23,9 @@ import hetmm
 from experiments import plots
 from experiments.command import Parser
 from experiments.logbook import RESULTS, Logbook, Row
-from hetmm.cli.options import device_indices, positive_number
-from hetmm.cli.output import format_engines
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
+from hetmm.tuning.flags import device_indices, positive_number
+from hetmm.tuning.output import format_engines
 
 _PLACES = ("cpu", "gpu")
 _ERROR_SIZE = 1024
@@ -38,7 +38,7 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
     if arguments.place == "gpu":
         options = {"devices": arguments.devices, "use_cpu": False}
     for n in arguments.sizes:
-        yield from _speeds(Problem.gaussian(Shape(n, n, n)), arguments, options)
+        yield from _speeds(CheckedProduct.gaussian(Shape(n, n, n)), arguments, options)
     for levels in range(max(arguments.levels) + 1):
         with hetmm.Scheduler(winograd=levels, **options) as scheduler:
             for scaling, decades in _DECADES.items():
@@ -47,27 +47,27 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 def _speeds(
-    problem: Problem, arguments: argparse.Namespace, options: dict[str, Any]
+    product: CheckedProduct, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> Iterator[Row]:
     baseline = None
     for levels in (0, *arguments.levels):
         with hetmm.Scheduler(winograd=levels, **options) as scheduler:
             numpy = arguments.place == "cpu" and not levels
             matmul: Callable[..., Any] = np.matmul if numpy else scheduler.matmul
-            multiply = partial(matmul, problem.a, problem.b, problem.out)
+            multiply = partial(matmul, product.a, product.b, product.out)
             if arguments.place == "gpu":  # a run on the CPU is long enough to warm itself
                 multiply()
             times, errors = zip(
-                *(problem.attempt(multiply) for _ in range(arguments.repeats)), strict=True
+                *(product.attempt(multiply) for _ in range(arguments.repeats)), strict=True
             )
             ran_on = "NumPy" if numpy else format_engines(scheduler.report)
         seconds, error = statistics.median(times), max(errors)
         baseline = baseline or seconds
-        right = error <= problem.shape.tolerance * _GROWTH_PER_LEVEL**levels
+        right = error <= product.shape.tolerance * _GROWTH_PER_LEVEL**levels
         figures = f"{seconds:.3f} s, {baseline / seconds:.3f}×, error {error:.1e}"
-        print(f"{problem.shape}, {levels} levels: {figures}", flush=True)
+        print(f"{product.shape}, {levels} levels: {figures}", flush=True)
         yield {
-            "n": problem.shape.n,
+            "n": product.shape.n,
             "levels": levels,
             "status": "ok" if right else "wrong",
             "runs": times,

@@ -13,3 +13,16 @@ def flops(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} PFLOP"
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+def format_teraflops(flops: float, seconds: float) -> str:
+    rate = flops / seconds / 1e12
+    return f"{rate:.3f}" if rate < 1 else f"{rate:.2f}"

@@ -39,7 +39,7 @@ def importers(name):
         ("llvmlite", ("host/",)),
         ("mpi4py", ("mpi/", "cli/multiply_mpi.py")),
         ("dask", ("dask/",)),
-        ("hetmm.tuning", ("tuning/", "cli/tune.py")),
+        ("hetmm.tuning", ("tuning/", "cli/")),
     ],
 )
 def test_each_dependency_has_one_home(name, allowed):

@@ -17,8 +17,8 @@ from command_line import hetmm_command
 
 import hetmm
 from hetmm import hardware
-from hetmm.cli.options import add_scheduler_flags, scheduler_options
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
+from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
 
 EVERY_FLAG = (
     "--devices 0,1 --no-cpu --memory-limit 2GiB --k0 0 --k1 900 --recursion-point 500 "
@@ -172,13 +172,13 @@ def test_bench_fails_on_a_wrong_answer(monkeypatch):
     ids=str,
 )
 def test_check_passes_a_right_answer(shape):
-    problem = Problem.gaussian(shape)
+    problem = CheckedProduct.gaussian(shape)
     _, error = problem.attempt(lambda: np.matmul(problem.a, problem.b, out=problem.out))
     assert error < shape.tolerance
 
 
 def test_check_finds_one_unwritten_entry_outside_its_sample():
-    problem = Problem.gaussian(Shape(300, 200, 100))
+    problem = CheckedProduct.gaussian(Shape(300, 200, 100))
     written = np.ones(problem.out.shape, bool)
     row = np.setdiff1d(range(300), problem.rows)[0]
     column = np.setdiff1d(range(200), problem.columns)[0]

@@ -7,7 +7,7 @@ from experiments.contest.cases import all_cases
 from experiments.contest.cublasxt import sweep_tiles
 from experiments.contest.rivals import time_numpy
 from experiments.contest.stopwatch import Missing
-from hetmm.cli.problem import Shape
+from hetmm.tuning.benchmark import Shape
 
 
 def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, monkeypatch, capsys):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 
-from hetmm.cli.problem import Shape
+from hetmm.tuning.benchmark import Shape
 
 BEST_PEER = "best peer"
 RESIDENT = "cuBLAS resident"

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from experiments.contest.stopwatch import Missing, Stopwatch, Timing
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _TILES = (1024, 2048, 4096, 8192, 16384)
 _PAST_THE_PEAK = 1.15  # a tile this much slower than the best ends the search in its direction
@@ -31,23 +31,23 @@ _ROUTINES: dict[str, tuple[str, str, Any]] = {
 }
 
 
-def time_cublasxt(problem: Problem, stopwatch: Stopwatch) -> Timing:
+def time_cublasxt(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     with ExitStack() as stack:
         calls: dict[int, Callable[[], np.ndarray]] = {}
 
         def try_tile(tile: int) -> float:
             first = not calls
             handle = stack.enter_context(closing(_Handle(tile)))
-            calls[tile] = functools.partial(handle.multiply, problem)
+            calls[tile] = functools.partial(handle.multiply, product)
             trial = Stopwatch(repeats=2, hopeless_seconds=_BRIEF_SECONDS)
             try:
-                return min(trial.time(problem, calls[tile], warm_up=first).runs)
+                return min(trial.time(product, calls[tile], warm_up=first).runs)
             except _StatusError:
                 return math.inf
 
-        sweep = sweep_tiles(problem.shape, try_tile)
+        sweep = sweep_tiles(product.shape, try_tile)
         best = min(sweep, key=sweep.__getitem__)
-        timing = stopwatch.time(problem, calls[best], warm_up=False)
+        timing = stopwatch.time(product, calls[best], warm_up=False)
     tried = {tile: seconds if seconds < math.inf else None for tile, seconds in sweep.items()}
     return timing.noting(f"tile {best} of {sorted(sweep)}", tile=best, seconds_by_tile=tried)
 
@@ -94,12 +94,12 @@ class _Handle:
     def close(self) -> None:
         _call("cublasXtDestroy", self._handle)
 
-    def multiply(self, problem: Problem) -> np.ndarray:
-        shape, out = problem.shape, problem.out
+    def multiply(self, product: CheckedProduct) -> np.ndarray:
+        shape, out = product.shape, product.out
         gemm, syrk, scalar = _ROUTINES[shape.dtype]
         one, zero = byref(scalar(1)), byref(scalar(0))
         m, n, k = c_size_t(shape.m), c_size_t(shape.n), c_size_t(shape.k)
-        a, b, c = (c_void_p(array.ctypes.data) for array in (problem.a, problem.b, out))
+        a, b, c = (c_void_p(array.ctypes.data) for array in (product.a, product.b, out))
         if shape.gram:
             # Its lower triangle is our upper one.
             flags = (_LOWER_TRIANGLE, _NO_TRANSPOSE)

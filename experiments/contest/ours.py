@@ -9,13 +9,14 @@ from typing import Any
 import hetmm
 from experiments.contest.cases import Case
 from experiments.contest.stopwatch import Stopwatch, Timing
-from hetmm.cli.output import format_bytes, format_engines, last_report
-from hetmm.cli.problem import Problem
+from hetmm.tuning.benchmark import CheckedProduct
+from hetmm.tuning.output import format_engines
+from hetmm.units import format_bytes
 
 
 def time_hetmm(
     case: Case,
-    problem: Problem,
+    product: CheckedProduct,
     stopwatch: Stopwatch,
     scheduler: hetmm.Scheduler,
     options: dict[str, Any],
@@ -27,18 +28,18 @@ def time_hetmm(
             scheduler = stack.enter_context(hetmm.Scheduler(**limited))
         scheduler.warm()
         if case.pinned:
-            problem = problem.copied_to(
+            product = product.copied_to(
                 lambda like: hetmm.empty(like.shape, like.dtype, scheduler=scheduler)
             )
-        a: Any = problem.a
+        a: Any = product.a
         if case.keep:
             a = scheduler.keep(a)
             stack.callback(a.release)
-        out = problem.out if case.out else None
+        out = product.out if case.out else None
         timing = stopwatch.time(
-            problem, lambda: scheduler.matmul(a, problem.b, out=out, precision=case.precision)
+            product, lambda: scheduler.matmul(a, product.b, out=out, precision=case.precision)
         )
-        report = last_report(scheduler)
+        report = scheduler.report
 
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
     return timing.noting(

@@ -13,48 +13,48 @@ import numpy as np
 
 from experiments.contest.cublasxt import time_cublasxt
 from experiments.contest.stopwatch import Missing, Skipped, Stopwatch, Timing
-from hetmm.cli.problem import Problem, let_blas_rest
+from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 
 _NUMPY_PATIENCE_SECONDS = 3.0
 
 
-def time_numpy(problem: Problem, stopwatch: Stopwatch) -> Timing:
+def time_numpy(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     try:
-        expected_seconds = problem.shape.flops / _numpy_rate(problem)
+        expected_seconds = product.shape.flops / _numpy_rate(product)
         if expected_seconds > _NUMPY_PATIENCE_SECONDS:
             raise Skipped(f"a run would take about {expected_seconds:.0f} s")
-        return stopwatch.time(problem, lambda: np.matmul(problem.a, problem.b, out=problem.out))
+        return stopwatch.time(product, lambda: np.matmul(product.a, product.b, out=product.out))
     finally:
         let_blas_rest()
 
 
-def time_cupy(problem: Problem, stopwatch: Stopwatch) -> Timing:
+def time_cupy(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     with cupy_session() as cupy:
 
         def round_trip() -> np.ndarray:
-            a, b = _upload(problem, cupy.asarray)
-            (a @ b).get(out=problem.out)
-            return problem.out
+            a, b = _upload(product, cupy.asarray)
+            (a @ b).get(out=product.out)
+            return product.out
 
-        return stopwatch.time(problem, round_trip)
+        return stopwatch.time(product, round_trip)
 
 
-def time_torch(problem: Problem, stopwatch: Stopwatch) -> Timing:
+def time_torch(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     with torch_session() as torch:
 
         def round_trip() -> np.ndarray:
-            a, b = _upload(problem, lambda array: torch.from_numpy(array).cuda())
-            torch.from_numpy(problem.out).copy_(a @ b)
-            return problem.out
+            a, b = _upload(product, lambda array: torch.from_numpy(array).cuda())
+            torch.from_numpy(product.out).copy_(a @ b)
+            return product.out
 
-        return stopwatch.time(problem, round_trip)
+        return stopwatch.time(product, round_trip)
 
 
-def time_resident(problem: Problem, stopwatch: Stopwatch) -> Timing:
+def time_resident(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     """cuBLAS with its operands already on the GPU, and its result left there. Not a peer."""
 
     def time_on(torch: Any) -> Timing:
-        a, b = _upload(problem, lambda array: torch.from_numpy(array).cuda())
+        a, b = _upload(product, lambda array: torch.from_numpy(array).cuda())
 
         def multiply() -> Any:
             c = a @ b
@@ -62,10 +62,10 @@ def time_resident(problem: Problem, stopwatch: Stopwatch) -> Timing:
             return c
 
         def fetch(c: Any) -> np.ndarray:
-            torch.from_numpy(problem.out).copy_(c)
-            return problem.out
+            torch.from_numpy(product.out).copy_(c)
+            return product.out
 
-        return stopwatch.time(problem, multiply, fetch=fetch)
+        return stopwatch.time(product, multiply, fetch=fetch)
 
     # The tensors live in a frame of their own, so that they are gone when the cache is emptied.
     with torch_session() as torch:
@@ -73,7 +73,7 @@ def time_resident(problem: Problem, stopwatch: Stopwatch) -> Timing:
 
 
 # Likeliest winner first, so that the others can be dropped after one run.
-PEERS: dict[str, Callable[[Problem, Stopwatch], Timing]] = {
+PEERS: dict[str, Callable[[CheckedProduct, Stopwatch], Timing]] = {
     "cuBLASXt": time_cublasxt,
     "CuPy": time_cupy,
     "PyTorch": time_torch,
@@ -81,9 +81,9 @@ PEERS: dict[str, Callable[[Problem, Stopwatch], Timing]] = {
 }
 
 
-def _numpy_rate(problem: Problem) -> float:
-    """FLOP/s on a corner of the problem: the better of two runs."""
-    a, b = problem.a[:2048, :2048], problem.b[:2048, :2048]
+def _numpy_rate(product: CheckedProduct) -> float:
+    """FLOP/s on a corner of the product: the better of two runs."""
+    a, b = product.a[:2048, :2048], product.b[:2048, :2048]
     runs = []
     for _ in range(2):
         start = time.perf_counter()
@@ -92,9 +92,9 @@ def _numpy_rate(problem: Problem) -> float:
     return 2 * a.size * b.shape[1] / min(runs)
 
 
-def _upload(problem: Problem, to_device: Callable[[np.ndarray], Any]) -> tuple[Any, Any]:
-    b = to_device(problem.b)
-    return (b.T if problem.shape.gram else to_device(problem.a)), b
+def _upload(product: CheckedProduct, to_device: Callable[[np.ndarray], Any]) -> tuple[Any, Any]:
+    b = to_device(product.b)
+    return (b.T if product.shape.gram else to_device(product.a)), b
 
 
 def _imported(name: str) -> Any:

@@ -14,8 +14,9 @@ from rich.table import Table
 from experiments.contest import machine
 from experiments.contest.cases import BEST_PEER, RESIDENT, Case
 from experiments.contest.stopwatch import Timing
-from hetmm.cli.output import format_teraflops, table
-from hetmm.cli.problem import Shape
+from hetmm.tuning.benchmark import Shape
+from hetmm.tuning.output import table
+from hetmm.units import format_teraflops
 
 
 class Scoreboard:

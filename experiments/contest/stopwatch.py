@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from hetmm import units
-from hetmm.cli.output import format_teraflops
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 
 class Missing(Exception):
@@ -64,8 +63,9 @@ class Timing:
         if not self.runs:
             return f"{self.status}: {self.note}"
         median = statistics.median(self.runs)
+        rate = units.format_teraflops(self.shape.flops, median)
         return (
-            f"{format_teraflops(self.shape.flops, median):>7} TFLOP/s {units.seconds(median):>9}"
+            f"{rate:>7} TFLOP/s {units.seconds(median):>9}"
             f"  error {self.error:.1e}  runs {len(self.runs)}"
             f"  {'WRONG ' if self.status == 'wrong' else ''}{self.note}"
         ).rstrip()
@@ -80,22 +80,22 @@ class Stopwatch:
 
     def time(
         self,
-        problem: Problem,
+        product: CheckedProduct,
         multiply: Callable[[], Any],
         *,
         fetch: Callable[[Any], np.ndarray] = np.asarray,
         warm_up: bool = True,
     ) -> Timing:
-        warm_up_seconds, worst = problem.attempt(multiply, fetch) if warm_up else (None, 0.0)
+        warm_up_seconds, worst = product.attempt(multiply, fetch) if warm_up else (None, 0.0)
         runs: list[float] = []
         while len(runs) < self.repeats:
-            seconds, error = problem.attempt(multiply, fetch)
+            seconds, error = product.attempt(multiply, fetch)
             runs.append(seconds)
             worst = max(worst, error)
             if min(runs) > self.hopeless_seconds:
                 break
-        status = "ok" if worst <= problem.shape.tolerance else "wrong"
-        return Timing(problem.shape, status, tuple(runs), worst, warm_up_seconds)
+        status = "ok" if worst <= product.shape.tolerance else "wrong"
+        return Timing(product.shape, status, tuple(runs), worst, warm_up_seconds)
 
 
 def outcome(shape: Shape, contest: Callable[..., Timing], *arguments: Any) -> Timing:

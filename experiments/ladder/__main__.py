@@ -23,7 +23,7 @@ from experiments.ladder import results
 from experiments.ladder.climb import Climb
 from experiments.ladder.rungs import RUNGS, Settings
 from experiments.logbook import RESULTS, Logbook
-from hetmm.cli.options import positive_number, whole_number
+from hetmm.tuning.flags import positive_number, whole_number
 
 _GPU_SIZE = 4096  # a CPU's OpenCL driver would take minutes for each of the simple kernels
 

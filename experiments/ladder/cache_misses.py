@@ -24,8 +24,8 @@ import numpy as np
 from experiments.command import Parser
 from experiments.ladder.rungs import LADDER, Settings
 from experiments.logbook import RESULTS, Logbook, Row, markdown
-from hetmm.cli.options import positive_number
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
+from hetmm.tuning.flags import positive_number
 
 _MODULE = "experiments.ladder.cache_misses"
 _ROOT = Path(__file__).resolve().parents[2]
@@ -93,13 +93,13 @@ def _fork_for_each_rung(n: int, block_sizes: Sequence[int]) -> None:
         **{f"tiled, block {x}": LADDER["tiled"].build(Settings(block_size=x)) for x in block_sizes},
         "blas, one thread": LADDER["blas"].build(Settings()),
     }
-    tiny, problem = (Problem.gaussian(Shape(size, size, size)) for size in (8, n))
-    out = np.frombuffer(mmap.mmap(-1, problem.out.nbytes), problem.out.dtype).reshape(n, n)
+    tiny, product = (CheckedProduct.gaussian(Shape(size, size, size)) for size in (8, n))
+    out = np.frombuffer(mmap.mmap(-1, product.out.nbytes), product.out.dtype).reshape(n, n)
     for name, routine in routines.items():
         routine(tiny.a, tiny.b, tiny.out)
         out[:] = np.nan
-        pids = _in_child(lambda: None), _in_child(partial(routine, problem.a, problem.b, out))
-        status = "ok" if problem.error(out) <= problem.shape.tolerance else "wrong"
+        pids = _in_child(lambda: None), _in_child(partial(routine, product.a, product.b, out))
+        status = "ok" if product.error(out) <= product.shape.tolerance else "wrong"
         print(json.dumps({"rung": name, "n": n, "status": status, "pids": pids}), flush=True)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from experiments.contest.stopwatch import Stopwatch, Timing, outcome
 from experiments.ladder.rungs import LADDER, Settings
 from experiments.logbook import Row
-from hetmm.cli.problem import Problem, Shape, let_blas_rest
+from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
 
 _SLOW_SECONDS = 0.25  # a rung that takes longer is timed only once after its warm-up
 
@@ -35,24 +35,24 @@ class Climb:
             yield from self._at(self.device_size, fast)
 
     def _at(self, n: int, names: Sequence[str]) -> Iterator[Row]:
-        problem = Problem.gaussian(Shape(n, n, n, self.dtype))
+        product = CheckedProduct.gaussian(Shape(n, n, n, self.dtype))
         for name in names:
             knob = LADDER[name].knob
             for tuning in [{knob: value} for value in self.knobs[knob]] if knob else [{}]:
                 settings = Settings(self.device, **tuning)
-                timing = outcome(problem.shape, self._time, problem, name, settings)
+                timing = outcome(product.shape, self._time, product, name, settings)
                 label = " ".join(map(str, (name, *tuning.values())))
                 print(f"  n = {n:<7}{label:<20}{timing}", flush=True)
                 yield {"rung": name, **tuning, "n": n, "dtype": self.dtype, **timing.as_json()}
 
-    def _time(self, problem: Problem, name: str, settings: Settings) -> Timing:
+    def _time(self, product: CheckedProduct, name: str, settings: Settings) -> Timing:
         routine, kernel_runs = LADDER[name].build(settings), []
 
         def multiply() -> np.ndarray:
-            kernel_runs.append(routine(problem.a, problem.b, problem.out))
-            return problem.out
+            kernel_runs.append(routine(product.a, product.b, product.out))
+            return product.out
 
-        timing = Stopwatch(self.repeats, _SLOW_SECONDS).time(problem, multiply)
+        timing = Stopwatch(self.repeats, _SLOW_SECONDS).time(product, multiply)
         if not LADDER[name].on_device:
             let_blas_rest()  # numba's threads spin too
             return timing

@@ -15,7 +15,7 @@ from experiments.ladder.rungs import RUNGS
 from experiments.logbook import Logbook, Row
 from experiments.scaling import figures, launcher
 from experiments.scaling.workload import Workload
-from hetmm.cli.options import add_scheduler_flags, positive_number, scheduler_options
+from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 
 _LIMIT_SECONDS = 900
 

@@ -34,7 +34,7 @@ from experiments.contest.stopwatch import Missing
 from experiments.logbook import RESULTS, Logbook, Row
 from experiments.tuning import engines, model, recursion, scaling, scripts, small, thresholds
 from experiments.tuning.bench import Bench
-from hetmm.cli.options import device_indices, positive_number
+from hetmm.tuning.flags import device_indices, positive_number
 
 
 @dataclass(frozen=True)

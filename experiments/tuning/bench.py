@@ -15,9 +15,9 @@ import numpy as np
 import hetmm
 from experiments.contest.stopwatch import Missing, Timing
 from experiments.logbook import Logbook, Row
-from hetmm.cli.output import format_engines
-from hetmm.cli.problem import Problem, Shape, let_blas_rest
 from hetmm.planning.machine import BLAS
+from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
+from hetmm.tuning.output import format_engines
 
 _SHORTEST_RUN_SECONDS = 0.005  # a briefer product is timed several at a go
 _HOPELESS = 2  # an entrant this many times slower than the best gets only `_FEWEST_ROUNDS`
@@ -26,7 +26,7 @@ _FEWEST_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Entrant:
-    """One way to compute a problem, with what is to be recorded beside its time."""
+    """One way to compute a product, with what is to be recorded beside its time."""
 
     multiply: Callable[[], np.ndarray]
     on_blas: bool
@@ -35,16 +35,18 @@ class Entrant:
     ran_on: Callable[[], str] = str
 
     @classmethod
-    def numpy(cls, problem: Problem) -> Entrant:
-        return cls(lambda: np.matmul(problem.a, problem.b, problem.out), True, False)
+    def numpy(cls, product: CheckedProduct) -> Entrant:
+        return cls(lambda: np.matmul(product.a, product.b, product.out), True, False)
 
     @classmethod
-    def planned(cls, scheduler: hetmm.Scheduler, problem: Problem, **details: Any) -> Entrant:
+    def planned(
+        cls, scheduler: hetmm.Scheduler, product: CheckedProduct, **details: Any
+    ) -> Entrant:
         """A warm scheduler, which runs what it plans."""
-        plan = scheduler.plan(problem.shape.m, problem.shape.n, problem.shape.k)
+        plan = scheduler.plan(product.shape.m, product.shape.n, product.shape.k)
         engines = {name for leaf in plan.leaves for name in leaf.engines}
         return cls(
-            lambda: scheduler.matmul(problem.a, problem.b, problem.out),
+            lambda: scheduler.matmul(product.a, product.b, product.out),
             on_blas=BLAS in engines,
             on_device=engines != {BLAS},
             details={
@@ -58,7 +60,7 @@ class Entrant:
 
 
 class Bench(ExitStack):
-    """Keeps schedulers and square problems for the next experiment, since both are slow to make."""
+    """Keeps schedulers and square products for the next experiment, since both are slow to make."""
 
     def __init__(self, named: list[int] | None, scale: float, rounds: int, profile: str) -> None:
         super().__init__()
@@ -66,7 +68,7 @@ class Bench(ExitStack):
         """As the user gave them; None for the default."""
         self.scale, self.rounds, self.profile = scale, rounds, profile
         self._schedulers: dict[str, hetmm.Scheduler] = {}
-        self._squares: dict[int, Problem] = {}
+        self._squares: dict[int, CheckedProduct] = {}
         self._blas_is_spinning = False
 
     @property
@@ -85,12 +87,12 @@ class Bench(ExitStack):
     def size(self, full: int) -> int:
         return max(2, round(full * self.scale))
 
-    def square(self, full: int) -> Problem:
+    def square(self, full: int) -> CheckedProduct:
         n = self.size(full)
         if n not in self._squares:
-            problem = Problem.gaussian(Shape(n, n, n))
+            product = CheckedProduct.gaussian(Shape(n, n, n))
             # An `out` that owns its memory, as most callers' do: a view takes a longer path.
-            self._squares[n] = replace(problem, out=np.empty_like(problem.out))
+            self._squares[n] = replace(product, out=np.empty_like(product.out))
         return self._squares[n]
 
     def scheduler(self, devices: list[int], *, copy: int = 0, **options: Any) -> hetmm.Scheduler:
@@ -102,7 +104,7 @@ class Bench(ExitStack):
         return self._schedulers[key]
 
     def race(
-        self, problem: Problem, entrants: Mapping[str, Entrant], least_seconds: float = 0
+        self, product: CheckedProduct, entrants: Mapping[str, Entrant], least_seconds: float = 0
     ) -> Iterator[Row]:
         """A row for each entrant. They take turns, so that the machine's drift falls on all.
 
@@ -111,19 +113,19 @@ class Bench(ExitStack):
         """
         for on_device in (True, False):
             if heat := {name: x for name, x in entrants.items() if x.on_device == on_device}:
-                yield from self._heat(problem, heat, least_seconds * self.scale)
+                yield from self._heat(product, heat, least_seconds * self.scale)
 
     def _heat(
-        self, problem: Problem, entrants: Mapping[str, Entrant], least_seconds: float
+        self, product: CheckedProduct, entrants: Mapping[str, Entrant], least_seconds: float
     ) -> Iterator[Row]:
-        warm_ups = {name: self._run(problem, entrant, 1) for name, entrant in entrants.items()}
+        warm_ups = {name: self._run(product, entrant, 1) for name, entrant in entrants.items()}
         errors = {name: error for name, (_, error) in warm_ups.items()}
         calls = math.ceil(_SHORTEST_RUN_SECONDS / min(first for first, _ in warm_ups.values()))
         runs: dict[str, list[float]] = {name: [] for name in entrants}
         running, finished, deadline = list(entrants), 0, time.perf_counter() + least_seconds
         while finished < self.rounds or time.perf_counter() < deadline:
             for name in running:
-                seconds, error = self._run(problem, entrants[name], calls)
+                seconds, error = self._run(product, entrants[name], calls)
                 runs[name].append(seconds)
                 errors[name] = max(errors[name], error)
             finished += 1
@@ -131,7 +133,7 @@ class Bench(ExitStack):
                 best = min(map(statistics.median, runs.values()))
                 running = [name for name in running if min(runs[name]) <= _HOPELESS * best]
 
-        shape = problem.shape
+        shape = product.shape
         for name, entrant in entrants.items():
             status = "ok" if errors[name] <= shape.tolerance else "wrong"
             times, first = tuple(runs[name]), warm_ups[name][0]
@@ -140,13 +142,13 @@ class Bench(ExitStack):
             sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
             yield {"series": name, **sizes, **entrant.details, **timing.as_json()}
 
-    def _run(self, problem: Problem, entrant: Entrant, calls: int) -> tuple[float, float]:
+    def _run(self, product: CheckedProduct, entrant: Entrant, calls: int) -> tuple[float, float]:
         """The seconds of one call, and the error of the last."""
         if entrant.on_device and self._blas_is_spinning:
             let_blas_rest()
             entrant.multiply()  # the device has rested too
         self._blas_is_spinning = entrant.on_blas
-        seconds, error = problem.attempt(lambda: [entrant.multiply() for _ in range(calls)][-1])
+        seconds, error = product.attempt(lambda: [entrant.multiply() for _ in range(calls)][-1])
         return seconds / calls, error
 
 

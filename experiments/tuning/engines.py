@@ -11,7 +11,7 @@ import numpy as np
 from experiments import plots
 from experiments.logbook import Logbook, Row
 from experiments.tuning.bench import Bench, Entrant, caption, describe
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _SIZES = (1024, 2048, 3000, 4096, 6000, 8192)
 _LARGEST_ON_BLAS = 4096
@@ -34,23 +34,23 @@ def measure(bench: Bench) -> Iterator[Row]:
         "always all devices": bench.scheduler(devices, use_cpu=False, k1=0),
         "the paper's policy": bench.scheduler(devices, **papers),
     }
-    for problem in map(bench.square, _SIZES):
+    for product in map(bench.square, _SIZES):
         entrants = {
-            name: Entrant.planned(scheduler, problem, group=group)
+            name: Entrant.planned(scheduler, product, group=group)
             for group, schedulers in ((_ALONE, alone), (_TOGETHER, together))
             for name, scheduler in schedulers.items()
         }
-        yield from bench.race(problem, entrants)
-        yield from _independent_products(bench, problem.shape.n)
-    for problem in (bench.square(size) for size in _SIZES if size <= _LARGEST_ON_BLAS):
-        blas = Entrant.planned(bench.scheduler([]), problem, group=_ALONE)
-        yield from bench.race(problem, {"BLAS": blas})
+        yield from bench.race(product, entrants)
+        yield from _independent_products(bench, product.shape.n)
+    for product in (bench.square(size) for size in _SIZES if size <= _LARGEST_ON_BLAS):
+        blas = Entrant.planned(bench.scheduler([]), product, group=_ALONE)
+        yield from bench.race(product, {"BLAS": blas})
 
 
 def _independent_products(bench: Bench, n: int) -> Iterator[Row]:
     """Each device has its own scheduler and thread. The products are stacked, to be checked."""
     devices = bench.several_devices
-    problem = Problem.gaussian(Shape(len(devices) * n, n, n))
+    product = CheckedProduct.gaussian(Shape(len(devices) * n, n, n))
     schedulers = [
         bench.scheduler([index], copy=devices[:place].count(index), use_cpu=False)
         for place, index in enumerate(devices)
@@ -58,16 +58,16 @@ def _independent_products(bench: Bench, n: int) -> Iterator[Row]:
 
     def one(place: int) -> None:
         rows = slice(place * n, (place + 1) * n)
-        schedulers[place].matmul(problem.a[rows], problem.b, problem.out[rows])
+        schedulers[place].matmul(product.a[rows], product.b, product.out[rows])
 
     with ThreadPoolExecutor(len(devices)) as threads:
 
         def every() -> np.ndarray:
             list(threads.map(one, range(len(devices))))
-            return problem.out
+            return product.out
 
         entrant = Entrant(every, on_blas=False, on_device=True, details={"group": _APART})
-        yield from bench.race(problem, {f"{len(devices)} products at once": entrant})
+        yield from bench.race(product, {f"{len(devices)} products at once": entrant})
 
 
 def draw(book: Logbook) -> Any:

@@ -10,7 +10,7 @@ from experiments import plots
 from experiments.logbook import Logbook, Row, markdown
 from experiments.tuning.bench import Bench, Entrant, caption, describe
 from hetmm import units
-from hetmm.cli.problem import Problem, Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _SQUARES = (4096, 8192, 12288)
 _OBLONGS = {"tall": (32768, 2048, 2048), "wide": (2048, 32768, 2048), "long k": (2048, 2048, 65536)}
@@ -36,18 +36,18 @@ def measure(bench: Bench) -> Iterator[Row]:
             for x in map(bench.size, _POINTS)
         },
     }
-    for kind, problem in _problems(bench):
-        case = f"{kind} {problem.shape}"
-        entrants = {name: Entrant.planned(x, problem, case=case) for name, x in schedulers.items()}
-        yield from bench.race(problem, entrants, _LEAST_SECONDS)
+    for kind, product in _products(bench):
+        case = f"{kind} {product.shape}"
+        entrants = {name: Entrant.planned(x, product, case=case) for name, x in schedulers.items()}
+        yield from bench.race(product, entrants, _LEAST_SECONDS)
 
 
-def _problems(bench: Bench) -> Iterator[tuple[str, Problem]]:
+def _products(bench: Bench) -> Iterator[tuple[str, CheckedProduct]]:
     for size in _SQUARES:
         yield "square", bench.square(size)
     for kind, sizes in _OBLONGS.items():
         m, n, k = map(bench.size, sizes)
-        yield kind, Problem.gaussian(Shape(m, n, k))
+        yield kind, CheckedProduct.gaussian(Shape(m, n, k))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from experiments import plots
 from experiments.logbook import Logbook, Row
 from experiments.tuning.bench import Bench, Entrant, caption, describe
-from hetmm.cli.output import format_bytes
+from hetmm.units import format_bytes
 
 _SIZE = 8192
 _POINTS = (1024, 2048, 4096, 8192)

@@ -22,7 +22,7 @@ from experiments import plots
 from experiments.logbook import Logbook, Row, markdown
 from experiments.tuning.bench import Bench
 from hetmm import units
-from hetmm.cli.problem import Shape, let_blas_rest
+from hetmm.tuning.benchmark import Shape, let_blas_rest
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LIBRARIES = {"numpy": "NumPy", "hetmm": "hetmm"}

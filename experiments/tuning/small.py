@@ -19,8 +19,8 @@ from experiments.logbook import Logbook, Row, markdown
 from experiments.tuning import scaling
 from experiments.tuning.bench import Bench, Entrant, caption, describe
 from hetmm import units
-from hetmm.cli.output import format_engines
-from hetmm.cli.problem import Problem
+from hetmm.tuning.benchmark import CheckedProduct
+from hetmm.tuning.output import format_engines
 
 _SIZES = (256, 512, 1024, 1280, 1536, 2048, 4096)
 _NUMPY, _COLD, _WARM = "NumPy", "devices not yet started", "devices started"
@@ -39,25 +39,25 @@ def measure(bench: Bench) -> Iterator[Row]:
     except Missing:
         devices = []
     yield describe(devices)
-    for problem in map(bench.square, _SIZES):
+    for product in map(bench.square, _SIZES):
         with hetmm.Scheduler(bench.named_devices) as cold:
-            warm = Entrant.planned(bench.scheduler(devices), problem)
+            warm = Entrant.planned(bench.scheduler(devices), product)
             entrants = {
-                _NUMPY: Entrant.numpy(problem),
-                _COLD: _unstarted(cold, problem),
+                _NUMPY: Entrant.numpy(product),
+                _COLD: _unstarted(cold, product),
                 _WARM: warm,
             }
-            yield from bench.race(problem, entrants, _LEAST_SECONDS)
+            yield from bench.race(product, entrants, _LEAST_SECONDS)
         if warm.on_device:  # alone, or NumPy would be dropped as hopeless beside it
-            yield from bench.race(problem, {_CROWDED: _after_blas(warm)})
+            yield from bench.race(product, {_CROWDED: _after_blas(warm)})
     yield _tiny_product()
     yield _planning(bench.profile)
 
 
-def _unstarted(scheduler: hetmm.Scheduler, problem: Problem) -> Entrant:
+def _unstarted(scheduler: hetmm.Scheduler, product: CheckedProduct) -> Entrant:
     """Not `Entrant.planned`: asking for a plan would list the devices."""
     return Entrant(
-        lambda: scheduler.matmul(problem.a, problem.b, problem.out),
+        lambda: scheduler.matmul(product.a, product.b, product.out),
         on_blas=True,
         on_device=False,
         ran_on=lambda: format_engines(scheduler.report),

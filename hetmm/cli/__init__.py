@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import hetmm
 from hetmm.cli import bench, multiply, plan, probe, tune
-from hetmm.cli.options import add_scheduler_flags
+from hetmm.tuning.flags import add_scheduler_flags
 
 __all__ = ["main"]
 

@@ -11,9 +11,10 @@ import numpy as np
 from rich.live import Live
 
 import hetmm
-from hetmm.cli.options import positive_number, scheduler_options
-from hetmm.cli.output import console, format_engines, format_teraflops, last_report, show, table
-from hetmm.cli.problem import Problem, Shape, let_blas_rest
+from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
+from hetmm.tuning.flags import positive_number, scheduler_options
+from hetmm.tuning.output import console, format_engines, show, table
+from hetmm.units import format_teraflops
 
 # Round and awkward sizes in turn, as (m, n, k), in order of work.
 _LADDER = (
@@ -65,9 +66,9 @@ def run(arguments: argparse.Namespace) -> None:
                 shape = Shape(m, n, k, arguments.dtype)
                 if not arguments.sizes and shape.flops * seconds_per_flop > _LONGEST_RUN_SECONDS:
                     break
-                ours, numpys = _race(Problem.gaussian(shape), scheduler)
+                ours, numpys = _race(CheckedProduct.gaussian(shape), scheduler)
                 ratio = f"{numpys.seconds / ours.seconds:.2f}"
-                engines = format_engines(last_report(scheduler))
+                engines = format_engines(scheduler.report)
                 results.add_row(str(shape), *ours.cells(), *numpys.cells(), ratio, engines)
                 live.refresh()
                 seconds_per_flop = max(ours.seconds, numpys.seconds) / shape.flops
@@ -83,11 +84,11 @@ def _size(text: str) -> tuple[int, int, int]:
     raise argparse.ArgumentTypeError(f"{text!r} is neither N nor MxNxK")
 
 
-def _race(problem: Problem, scheduler: hetmm.Scheduler) -> tuple[_Score, _Score]:
+def _race(problem: CheckedProduct, scheduler: hetmm.Scheduler) -> tuple[_Score, _Score]:
     ours = _score(problem, scheduler.matmul)
     if ours.error > problem.shape.tolerance:
         raise hetmm.DeviceError(
-            f"wrong answer at {problem.shape} from {format_engines(last_report(scheduler))}: "
+            f"wrong answer at {problem.shape} from {format_engines(scheduler.report)}: "
             f"the error is {ours.error:.1e}, and {problem.shape.tolerance:.1e} is allowed"
         )
     numpys = _score(problem, np.matmul)
@@ -95,7 +96,7 @@ def _race(problem: Problem, scheduler: hetmm.Scheduler) -> tuple[_Score, _Score]
     return ours, numpys
 
 
-def _score(problem: Problem, matmul: Callable[..., np.ndarray]) -> _Score:
+def _score(problem: CheckedProduct, matmul: Callable[..., np.ndarray]) -> _Score:
     """The median time after a warm-up, and the largest error of any run."""
 
     def multiply() -> np.ndarray:

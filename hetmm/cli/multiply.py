@@ -12,9 +12,9 @@ from pathlib import Path
 import hetmm
 from hetmm import units
 from hetmm.cli import npy
-from hetmm.cli.options import scheduler_options
-from hetmm.cli.output import format_engines, format_teraflops, last_report, show
 from hetmm.operands.arguments import check_shapes, result_dtype
+from hetmm.tuning.flags import scheduler_options
+from hetmm.tuning.output import format_engines, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
         npy.create(arguments.output, shape, dtype) as c,
     ):
         scheduler.matmul(a, b, out=c)
-        report = last_report(scheduler)
+        report = scheduler.report
 
-    rate = format_teraflops(2 * c.size * a.shape[-1], report.seconds)
+    rate = units.format_teraflops(2 * c.size * a.shape[-1], report.seconds)
     show(
         f"{arguments.output}: {dtype} {shape} in {units.seconds(report.seconds)}, {rate} TFLOP/s",
         f"ran on {format_engines(report)}",

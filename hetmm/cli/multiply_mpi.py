@@ -14,13 +14,13 @@ import numpy as np
 import hetmm
 from hetmm import units
 from hetmm.cli import npy
-from hetmm.cli.options import scheduler_options
-from hetmm.cli.output import format_engines, format_teraflops, show
 from hetmm.mpi import pipeline, row_range
 from hetmm.mpi.agreement import together
 from hetmm.mpi.grid import Grid
 from hetmm.operands.arguments import check_shapes, result_dtype
 from hetmm.runtime.progress import bar
+from hetmm.tuning.flags import scheduler_options
+from hetmm.tuning.output import format_engines, show
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -59,7 +59,7 @@ def _multiply(arguments: argparse.Namespace, grid: Grid) -> None:
 
     engines = comm.allgather(format_engines(report))
     if first:
-        rate = format_teraflops(2 * a.size * b.shape[1], report.seconds)
+        rate = units.format_teraflops(2 * a.size * b.shape[1], report.seconds)
         seconds = units.seconds(report.seconds)
         show(f"{arguments.output}: {dtype} {shape} in {seconds}, {rate} TFLOP/s")
         show(*(f"rank {rank} ran on {names}" for rank, names in enumerate(engines)))

@@ -18,7 +18,7 @@ from typing import BinaryIO, Literal
 import numpy as np
 from numpy.lib import format as npy_format
 
-from hetmm.cli.output import format_bytes
+from hetmm.units import format_bytes
 
 _ZIP_MAGIC = b"PK"
 # Version 3 differs from 2 only in how it encodes field names, which numeric types do not have.

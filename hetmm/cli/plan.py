@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 import hetmm
-from hetmm.cli.options import scheduler_options, whole_number
-from hetmm.cli.output import show
+from hetmm.tuning.flags import scheduler_options, whole_number
+from hetmm.tuning.output import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,9 @@ from rich.table import Table
 
 import hetmm
 from hetmm import hardware
-from hetmm.cli.options import scheduler_options
-from hetmm.cli.output import format_bytes, show, table
+from hetmm.tuning.flags import scheduler_options
+from hetmm.tuning.output import show, table
+from hetmm.units import format_bytes
 
 _DTYPES = ("float32", "float64")
 _THRESHOLDS = {"k0": "K0", "k1": "K1", "recursion_point": "recursion point"}

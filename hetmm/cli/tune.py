@@ -10,10 +10,11 @@ from pathlib import Path
 
 import hetmm
 from hetmm import units
-from hetmm.cli.options import positive_number, scheduler_options
-from hetmm.cli.output import format_bytes, show, table
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
+from hetmm.tuning import tune
+from hetmm.tuning.flags import positive_number, scheduler_options
+from hetmm.tuning.output import show, table
 
 _THRESHOLDS = {"k0": "K0", "k1": "K1", "recursion_point": "Recursion point"}
 
@@ -64,8 +65,6 @@ def _check_writable(path: Path) -> None:
 def _measure(name: str, devices: list[hetmm.Device], seconds: int) -> Profile:
     from rich.console import Console
 
-    from hetmm.tuning import tune
-
     console, start = Console(stderr=True, markup=False, highlight=False), time.perf_counter()
     with console.status("Measuring"):
 
@@ -81,7 +80,7 @@ def _show(profile: Profile) -> None:
     if host := profile.host:
         for dtype, measured in (("float32", host.float32_blas), ("float64", host.float64_blas)):
             rates.add_row("BLAS", "", dtype, f"{units.flops(measured[-1].flops_per_second)}/s")
-        notes.append(f"The host packs {format_bytes(host.packing_bytes_per_second)}/s.")
+        notes.append(f"The host packs {units.format_bytes(host.packing_bytes_per_second)}/s.")
     for device in profile.devices:
         for kernel in device.kernels:
             rate = f"{units.flops(kernel.rates[-1].flops_per_second)}/s"
@@ -89,7 +88,7 @@ def _show(profile: Profile) -> None:
         link = device.link
         way = "shares the host's memory"
         if not device.shares_host_memory:
-            way = f"uploads {format_bytes(link.upload_bytes_per_second)}/s"
+            way = f"uploads {units.format_bytes(link.upload_bytes_per_second)}/s"
         call, launch = map(units.seconds, (link.call_seconds, link.launch_seconds))
         notes += [
             f"{device.name} {way} and starts in {units.seconds(link.startup_seconds)}.",

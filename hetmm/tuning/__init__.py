@@ -1,4 +1,4 @@
-"""Measures the machine and makes its profile. Nothing here runs unless `hetmm tune` asks."""
+"""Measuring: `tune`, and what commands and benchmarks share. Every command imports this."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ import hetmm
 from hetmm.device import Device
 from hetmm.errors import DeviceError, DeviceWarning, EngineFault
 from hetmm.planning.profiles import Profile
-from hetmm.tuning import device as device_tuning
-from hetmm.tuning import host as host_tuning
-from hetmm.tuning import pipeline
 
 _HOST_SHARE = 0.15
 _SEARCH_SHARE = 0.55
@@ -22,6 +19,10 @@ def tune(
     name: str, devices: Sequence[Device], seconds: float, announce: Callable[[str], None]
 ) -> Profile:
     """Measure for about `seconds`. A device that fails is left out, with a warning."""
+    from hetmm.tuning import device as device_tuning
+    from hetmm.tuning import host as host_tuning
+    from hetmm.tuning import pipeline
+
     announce("BLAS and the host's memory")
     host = host_tuning.measure(seconds * _HOST_SHARE)
     fitted = []

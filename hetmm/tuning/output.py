@@ -1,4 +1,4 @@
-"""How the commands print: one table style, and numbers with their units."""
+"""How commands and experiments print: one table style, and the engines that a call ran on."""
 
 from __future__ import annotations
 
@@ -32,25 +32,6 @@ def table(*headings: str, text: Sequence[str]) -> Table:
     for heading in headings:
         result.add_column(heading, justify="left" if heading in text else "right", overflow="fold")
     return result
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
-
-
-def format_teraflops(flops: float, seconds: float) -> str:
-    rate = flops / seconds / 1e12
-    return f"{rate:.3f}" if rate < 1 else f"{rate:.2f}"
-
-
-def last_report(scheduler: hetmm.Scheduler) -> hetmm.Report:
-    """The report of a scheduler that is known to have multiplied."""
-    assert scheduler.report is not None
-    return scheduler.report
 
 
 def format_engines(report: hetmm.Report) -> str:

@@ -50,7 +50,7 @@ class Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class CheckedProduct:
     """Operands, an output array, and some rows and columns of the product in float64."""
 
     shape: Shape
@@ -62,15 +62,15 @@ class Problem:
     expected: np.ndarray
 
     @classmethod
-    def gaussian(cls, shape: Shape) -> Problem:
+    def gaussian(cls, shape: Shape) -> CheckedProduct:
         b = _gaussian(shape.k, shape.n, shape.dtype, seed=1)
         a = b.T if shape.gram else _gaussian(shape.m, shape.k, shape.dtype, seed=2)
         rows, columns = _sample(shape.m), _sample(shape.n)
         expected = _joined(_wide_product(a[rows], b), _wide_product(b[:, columns].T, a.T).T)
         return cls(shape, a, b, _matrix(shape.m, shape.n, shape.dtype), rows, columns, expected)
 
-    def copied_to(self, allocate: Callable[[np.ndarray], np.ndarray]) -> Problem:
-        """The same problem in other memory. `allocate` makes an array like the one it is given."""
+    def copied_to(self, allocate: Callable[[np.ndarray], np.ndarray]) -> CheckedProduct:
+        """The same product in other memory. `allocate` makes an array like the one it is given."""
 
         def copy(source: np.ndarray) -> np.ndarray:
             target = allocate(source)
