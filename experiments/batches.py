@@ -22,9 +22,9 @@ import numpy as np
 
 import hetmm
 from experiments.command import Parser
-from experiments.contest import rivals
-from experiments.contest.stopwatch import Missing
-from experiments.logbook import RESULTS, Logbook, Row, markdown
+from experiments.peers import libraries
+from experiments.records import RESULTS, Record, Row, markdown
+from experiments.stopwatch import Missing
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
 from hetmm.tuning.flags import device_indices
@@ -89,8 +89,8 @@ def _stacked(stack: Stack, scheduler: hetmm.Scheduler, target: float) -> Iterato
         torch.from_numpy(out).copy_(torch.from_numpy(a).cuda() @ torch.from_numpy(b).cuda())
 
     peers: dict[str, tuple[Callable[[], AbstractContextManager], Callable[[Any], object]]] = {
-        "CuPy": (rivals.cupy_session, lambda cp: (cp.asarray(a) @ cp.asarray(b)).get(out=out)),
-        "PyTorch": (rivals.torch_session, with_torch),
+        "CuPy": (libraries.cupy_session, lambda cp: (cp.asarray(a) @ cp.asarray(b)).get(out=out)),
+        "PyTorch": (libraries.torch_session, with_torch),
         "NumPy": (nullcontext, lambda _: np.matmul(a, b, out)),
     }
     for name, (session, multiply) in peers.items():
@@ -102,17 +102,17 @@ def _stacked(stack: Stack, scheduler: hetmm.Scheduler, target: float) -> Iterato
 
 
 def measure(devices: list[int] | None, scale: float) -> Iterator[Row]:
-    for contest, cases, use_cpu in ((_batched, _BATCHES, False), (_stacked, _STACKS, True)):
+    for compare, cases, use_cpu in ((_batched, _BATCHES, False), (_stacked, _STACKS, True)):
         with hetmm.Scheduler(devices, use_cpu=use_cpu) as scheduler:
             scheduler.warm()
             for count, n, target in cases:
-                yield from contest(Stack(max(2, round(count * scale)), n), scheduler, target)
+                yield from compare(Stack(max(2, round(count * scale)), n), scheduler, target)
 
 
-def tabulate(book: Logbook) -> str:
+def tabulate(record: Record) -> str:
     lines = []
-    for ours in book.where(series="hetmm"):
-        others = [row for row in book.where(case=ours["case"]) if row["series"] != "hetmm"]
+    for ours in record.where(series="hetmm"):
+        others = [row for row in record.where(case=ours["case"]) if row["series"] != "hetmm"]
         best = min(others, key=lambda row: row["seconds"])
         times = (units.seconds(row["seconds"]) for row in (best, ours))
         ratio = f"{best['seconds'] / ours['seconds']:.1f}×"
@@ -127,9 +127,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", type=Path, default=RESULTS / "batches.json", metavar="FILE")
     arguments = parser.parse_args(argv)
     command = parser.command(argv)
-    book = Logbook.record(arguments.json, command, measure(arguments.devices, arguments.scale))
-    print(f"\n{tabulate(book)}")
-    return 0 if book.all_right else 1
+    record = Record.collect(arguments.json, command, measure(arguments.devices, arguments.scale))
+    print(f"\n{tabulate(record)}")
+    return 0 if record.all_right else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 
 from experiments import plots
 from experiments.command import Parser
-from experiments.logbook import RESULTS
+from experiments.records import RESULTS
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
 
@@ -53,7 +53,7 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
             place = {"xytext": (6, -11), "textcoords": "offset points", "color": plots.BLUE}
             panel.annotate(f"{ratio:.1f}×", (n, rate), **place)
     for name, colour in _PEER_COLOURS.items():
-        rates = {n: squares[n]["rivals"].get(name, {}).get("teraflops") for n in sizes}
+        rates = {n: squares[n]["peers"].get(name, {}).get("teraflops") for n in sizes}
         timed = [n for n in sizes if rates[n]]
         panel.plot(timed, [rates[n] for n in timed], "o-", color=colour, label=name)
     plots.size_axis(panel, sizes)

@@ -26,9 +26,9 @@ import pyopencl as cl
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from experiments import machine
 from experiments.command import Parser
-from experiments.contest import machine
-from experiments.contest.stopwatch import Missing, Timing, outcome
+from experiments.stopwatch import Missing, Timing, outcome
 from hetmm.engines.opencl import kernels
 from hetmm.engines.opencl.kernels.contract import Layout, Panel
 from hetmm.host.extent import Extent
@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
     results, all_right = [], True
     for dtype in ("float32", "float64"):
         ours = kernels.candidates(device, np.dtype(dtype), "high")
-        contests: dict[str, Callable[[CheckedProduct], Timing]] = {
+        timers: dict[str, Callable[[CheckedProduct], Timing]] = {
             **{name: partial(time_kernel, queue, name) for name in ours},
             "cuBLAS": time_cublas,
             "CLBlast": partial(time_clblast, queue),
@@ -59,8 +59,8 @@ def main(argv: Sequence[str]) -> int:
         for n in getattr(arguments, dtype):
             product = CheckedProduct.gaussian(Shape(n, n, n, dtype))
             print(f"{product.shape} {dtype} on {device.name}")
-            for name, contest in contests.items():
-                timing = outcome(product.shape, contest, product)
+            for name, timer in timers.items():
+                timing = outcome(product.shape, timer, product)
                 print(f"  {name:<14}{timing}", flush=True)
                 results.append({"dtype": dtype, "n": n, "kernel": name, **timing.as_json()})
                 all_right &= timing.status == "ok" or name not in ours

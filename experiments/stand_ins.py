@@ -27,7 +27,7 @@ if not __package__:  # run as a script
 
 import hetmm
 from experiments.command import Parser
-from experiments.logbook import RESULTS
+from experiments.records import RESULTS
 from hetmm import hardware
 from hetmm.engines.protocol import Feed
 from hetmm.host import processor

@@ -22,7 +22,7 @@ import numpy as np
 import hetmm
 from experiments import plots
 from experiments.command import Parser
-from experiments.logbook import RESULTS, Logbook, Row
+from experiments.records import RESULTS, Record, Row
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 from hetmm.tuning.flags import device_indices, positive_number
 from hetmm.tuning.output import format_engines
@@ -88,10 +88,10 @@ def _worst_error(scheduler: hetmm.Scheduler, n: int, decades: int) -> float:
     return float((abs(scheduler.matmul(a, b) - wide @ b) / scale).max())
 
 
-def draw(books: dict[str, Logbook]) -> Any:
+def draw(records: dict[str, Record]) -> Any:
     captions = [
-        f"{place}: {book.distinct('ran_on')[-1] if place == 'gpu' else book.host}"
-        for place, book in books.items()
+        f"{place}: {record.distinct('ran_on')[-1] if place == 'gpu' else record.host}"
+        for place, record in records.items()
     ]
     title = "Winograd's recursion: speed and error by level"
     figure, (speed, error) = plots.figure(
@@ -99,12 +99,12 @@ def draw(books: dict[str, Logbook]) -> Any:
         f"float32; badly scaled: rows and columns by 10⁻³ to 10³.\n{'; '.join(captions)}",
         columns=2,
     )
-    for place, book in books.items():
-        for n in book.distinct("n"):
-            rows = book.where(n=n)
+    for place, record in records.items():
+        for n in record.distinct("n"):
+            rows = record.where(n=n)
             speed.plot(*_series(rows, "speed_up"), "o-", label=f"{place}, n={n}")
-        for scaling in book.distinct("scaling"):
-            rows = book.where(scaling=scaling)
+        for scaling in record.distinct("scaling"):
+            rows = record.where(scaling=scaling)
             error.semilogy(*_series(rows, "worst_error"), "o-", label=f"{place}, {scaling}")
     speed.set(ylabel="speed-up over NumPy (cpu), 0 levels (gpu)")
     error.set(ylabel=f"worst entry's error ÷ eps·|A||B|, n={_ERROR_SIZE}")
@@ -135,10 +135,10 @@ def main(argv: Sequence[str]) -> int:
     paths = {place: arguments.results / f"winograd-{place}.json" for place in _PLACES}
     if not arguments.replot:
         command = parser.command(argv)
-        Logbook.record(paths[arguments.place], command, measure(arguments))
-    books = {place: Logbook.read(path) for place, path in paths.items() if path.exists()}
-    plots.save(draw(books), arguments.images / "winograd.png")
-    return 0 if all(book.all_right for book in books.values()) else 1
+        Record.collect(paths[arguments.place], command, measure(arguments))
+    records = {place: Record.read(path) for place, path in paths.items() if path.exists()}
+    plots.save(draw(records), arguments.images / "winograd.png")
+    return 0 if all(record.all_right for record in records.values()) else 1
 
 
 if __name__ == "__main__":

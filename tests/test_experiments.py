@@ -7,7 +7,7 @@ import pytest
 
 import hetmm
 from experiments import timeline
-from experiments.logbook import Logbook
+from experiments.records import Record
 from experiments.tuning import __main__ as tuning
 from experiments.tuning import bench, scaling
 from hetmm.planning import profile_files
@@ -26,12 +26,12 @@ def test_every_experiment_measures_then_replots(device, tmp_path):
     assert not list(tmp_path.glob("*.png"))
     assert tuning.main(["--replot", *folders]) == 0
 
-    books = {name: Logbook.read(tmp_path / f"{name}.json") for name in tuning.EXPERIMENTS}
-    assert all((tmp_path / f"tuning-{name}.png").exists() for name in books)
-    assert "named twice" in books["k1"].distinct("devices")[0]
-    assert books["recursion"].distinct("leaves", memory_limit=None) == [1, 512, 64, 8]
-    assert all(row["simulated"] for row in books["scaling"].rows)
-    assert scaling.draw(books["scaling"]).get_suptitle().startswith("Simulated")
+    records = {name: Record.read(tmp_path / f"{name}.json") for name in tuning.EXPERIMENTS}
+    assert all((tmp_path / f"tuning-{name}.png").exists() for name in records)
+    assert "named twice" in records["k1"].distinct("devices")[0]
+    assert records["recursion"].distinct("leaves", memory_limit=None) == [1, 512, 64, 8]
+    assert all(row["simulated"] for row in records["scaling"].rows)
+    assert scaling.draw(records["scaling"]).get_suptitle().startswith("Simulated")
 
 
 def test_one_failure_spares_the_rest_and_keeps_its_rows(tmp_path, monkeypatch, capsys):
@@ -47,8 +47,8 @@ def test_one_failure_spares_the_rest_and_keeps_its_rows(tmp_path, monkeypatch, c
 
     assert tuning.main(["--results", str(tmp_path), "--no-plot"]) == 1
     assert "out of memory" in capsys.readouterr().err
-    assert Logbook.read(tmp_path / "broken.json").rows == [{"n": 1}]
-    assert Logbook.read(tmp_path / "sound.json").rows == [{"n": 2}]
+    assert Record.read(tmp_path / "broken.json").rows == [{"n": 1}]
+    assert Record.read(tmp_path / "sound.json").rows == [{"n": 2}]
 
 
 def test_with_no_device_earlier_results_are_left_alone(tmp_path, capsys):
@@ -57,11 +57,11 @@ def test_with_no_device_earlier_results_are_left_alone(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_entrant_cannot_pass_on_the_answer_before_it():
+def test_a_variant_cannot_pass_on_the_answer_before_it():
     table = bench.Bench([], scale=1, rounds=1, profile="")
     problem = table.square(20)
-    idle = bench.Entrant(lambda: problem.out, on_blas=True, on_device=False)
-    rows = table.race(problem, {"NumPy": bench.Entrant.numpy(problem), "idle": idle})
+    idle = bench.Variant(lambda: problem.out, on_blas=True, on_device=False)
+    rows = table.compare(problem, {"NumPy": bench.Variant.numpy(problem), "idle": idle})
     assert [row["status"] for row in rows] == ["ok", "wrong"]
 
 

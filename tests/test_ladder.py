@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from support import whole_numbers
 
-from experiments.contest.stopwatch import Missing
 from experiments.ladder import __main__ as ladder
 from experiments.ladder import climb
 from experiments.ladder.rungs import LADDER, RUNGS, Rung, Settings, local_multiply
+from experiments.stopwatch import Missing
 
 RAGGED = [(1, 1, 1), (37, 53, 19), (16, 32, 16), (3, 130, 67), (65, 2, 1), (0, 3, 2), (2, 3, 0)]
 

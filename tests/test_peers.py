@@ -2,11 +2,11 @@
 
 import json
 
-from experiments import peers
-from experiments.contest.cases import all_cases
-from experiments.contest.cublasxt import sweep_tiles
-from experiments.contest.rivals import time_numpy
-from experiments.contest.stopwatch import Missing
+from experiments.peers import __main__ as benchmark
+from experiments.peers.cases import all_cases
+from experiments.peers.cublasxt import sweep_tiles
+from experiments.peers.libraries import time_numpy
+from experiments.stopwatch import Missing
 from hetmm.tuning.benchmark import Shape
 
 
@@ -20,20 +20,20 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
     def idle(problem, stopwatch):
         return stopwatch.time(problem, lambda: problem.out)
 
-    rivals = {"absent": absent, "broken": broken, "idle": idle, "NumPy": time_numpy}
-    monkeypatch.setattr(peers, "PEERS", rivals)
-    monkeypatch.setattr(peers, "time_resident", absent)
+    peers = {"absent": absent, "broken": broken, "idle": idle, "NumPy": time_numpy}
+    monkeypatch.setattr(benchmark, "PEERS", peers)
+    monkeypatch.setattr(benchmark, "time_resident", absent)
     path = tmp_path / "peers.json"
     flags = f"--scale 0.008 --repeats 1 --devices {device} --no-cpu"
 
-    assert peers.main([*flags.split(), "--json", str(path)]) == 0, capsys.readouterr().out
+    assert benchmark.main([*flags.split(), "--json", str(path)]) == 0, capsys.readouterr().out
 
     cases = {case["name"]: case for case in json.loads(path.read_text())["cases"]}
     assert list(cases) == [case.name for case in all_cases(scale=1)]
     for case in cases.values():
         engines = case["hetmm"]["last_report"]["engines"]
         assert any(engine["kind"] == "opencl" and engine["launches"] for engine in engines)
-    statuses = {name: rival["status"] for name, rival in cases["gram"]["rivals"].items()}
+    statuses = {name: peer["status"] for name, peer in cases["gram"]["peers"].items()}
     assert statuses == {"absent": "missing", "broken": "failed", "idle": "wrong", "NumPy": "ok"}
     assert cases["gram"]["baseline"] == "NumPy"
 

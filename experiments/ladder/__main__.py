@@ -22,7 +22,7 @@ from experiments.command import Parser
 from experiments.ladder import results
 from experiments.ladder.climb import Climb
 from experiments.ladder.rungs import RUNGS, Settings
-from experiments.logbook import RESULTS, Logbook
+from experiments.records import RESULTS, Record
 from hetmm.tuning.flags import positive_number, whole_number
 
 _GPU_SIZE = 4096  # a CPU's OpenCL driver would take minutes for each of the simple kernels
@@ -41,18 +41,18 @@ def main(argv: Sequence[str]) -> int:
 
     if not arguments.replot:
         command = parser.command(argv)
-        book = Logbook.record(arguments.json, command, _climb(arguments).rows())
+        record = Record.collect(arguments.json, command, _climb(arguments).rows())
     elif arguments.json.exists():
-        book = Logbook.read(arguments.json)
+        record = Record.read(arguments.json)
     else:
         parser.error(f"there is no {arguments.json} to plot")
 
-    table = results.tabulate(book)
+    table = results.tabulate(record)
     print(f"\n{table}")
     arguments.json.with_suffix(".md").write_text(table, encoding="utf-8")
-    if arguments.plot and book.where():
-        plots.save(results.draw(book), arguments.image)
-    return 0 if book.all_right and book.where() else 1
+    if arguments.plot and record.where():
+        plots.save(results.draw(record), arguments.image)
+    return 0 if record.all_right and record.where() else 1
 
 
 def _climb(arguments: argparse.Namespace) -> Climb:

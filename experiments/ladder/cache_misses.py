@@ -23,7 +23,7 @@ import numpy as np
 
 from experiments.command import Parser
 from experiments.ladder.rungs import LADDER, Settings
-from experiments.logbook import RESULTS, Logbook, Row, markdown
+from experiments.records import RESULTS, Record, Row, markdown
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 from hetmm.tuning.flags import positive_number
 
@@ -49,13 +49,13 @@ def main(argv: Sequence[str]) -> int:
     if not shutil.which("valgrind"):
         parser.error("valgrind is not installed")
     command = parser.command(argv)
-    book = Logbook.record(arguments.json, command, _rows(argv))
+    record = Record.collect(arguments.json, command, _rows(argv))
     lines = [
-        (row["rung"], *(f"{row[name] / 1e6:,.1f}" for name in _COUNTS)) for row in book.where()
+        (row["rung"], *(f"{row[name] / 1e6:,.1f}" for name in _COUNTS)) for row in record.where()
     ]
     print(f"Millions, in one float32 product at n = {arguments.size}, on simulated caches:\n")
     print(markdown(("rung", *_COUNTS), lines))
-    return 0 if book.all_right else 1
+    return 0 if record.all_right else 1
 
 
 def _rows(argv: Sequence[str]) -> Iterator[Row]:

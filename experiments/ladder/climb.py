@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from experiments.contest.stopwatch import Stopwatch, Timing, outcome
 from experiments.ladder.rungs import LADDER, Settings
-from experiments.logbook import Row
+from experiments.records import Row
+from experiments.stopwatch import Stopwatch, Timing, outcome
 from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
 
 _SLOW_SECONDS = 0.25  # a rung that takes longer is timed only once after its warm-up

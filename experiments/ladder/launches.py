@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 
-from experiments.contest.stopwatch import Missing
+from experiments.stopwatch import Missing
 from hetmm.device import Device
 from hetmm.engines.opencl import discovery, kernels, links
 from hetmm.engines.opencl.kernels.contract import Layout, Panel

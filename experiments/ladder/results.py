@@ -5,42 +5,42 @@ from __future__ import annotations
 from typing import Any
 
 from experiments import plots
-from experiments.logbook import Logbook, Row, markdown
+from experiments.records import Record, Row, markdown
 from hetmm import units
 
 _HEADINGS = ("rung", "host to host", "GFLOP/s", "speed-up", "kernel", "kernel GFLOP/s", "error")
 
 
-def tabulate(book: Logbook) -> str:
-    parts = [_conditions(book)]
-    for n in dict.fromkeys(row["n"] for row in book.rows):
-        lines = [_line(book, row) for row in book.rows if row["n"] == n]
+def tabulate(record: Record) -> str:
+    parts = [_conditions(record)]
+    for n in dict.fromkeys(row["n"] for row in record.rows):
+        lines = [_line(record, row) for row in record.rows if row["n"] == n]
         parts += [f"n = {n}:", markdown(_HEADINGS, lines)]
     return "\n\n".join(parts) + "\n"
 
 
-def draw(book: Logbook) -> Any:
-    groups = {n: book.where(n=n) for n in book.distinct("n")}
+def draw(record: Record) -> Any:
+    groups = {n: record.where(n=n) for n in record.distinct("n")}
     heights = [len(rows) for rows in groups.values()]
     figure, panels = plots.figure(
         "The ladder",
-        _conditions(book),
+        _conditions(record),
         rows=len(groups),
         inches=(10, 1.5 + 0.4 * len(groups) + 0.24 * sum(heights)),
         sharex=True,
         height_ratios=heights,
     )
     for panel, (n, rows) in zip(panels, groups.items(), strict=True):
-        _draw_panel(panel, book, rows)
+        _draw_panel(panel, record, rows)
         panel.set_title(f"n = {n}")
-    slowest = min(_gigaflops(row) for row in book.where())
+    slowest = min(_gigaflops(row) for row in record.where())
     panels[-1].set(xlabel="GFLOP/s", xlim=(slowest / 2, 2 * max(x.dataLim.x1 for x in panels)))
     plots.log_scale(panels[-1].xaxis)
     panels[0].legend(loc="upper right")
     return figure
 
 
-def _draw_panel(panel: Any, book: Logbook, rows: list[Row]) -> None:
+def _draw_panel(panel: Any, record: Record, rows: list[Row]) -> None:
     on_host = {place: row for place, row in enumerate(rows) if "kernel_seconds" not in row}
     on_device = {place: row for place, row in enumerate(rows) if "kernel_seconds" in row}
     for chosen, field, colour, label in (
@@ -52,15 +52,15 @@ def _draw_panel(panel: Any, book: Logbook, rows: list[Row]) -> None:
             rates = [_gigaflops(row, field) for row in chosen.values()]
             panel.barh(list(chosen), rates, height=0.7, color=colour, label=label)
     panel.set_yticks(range(len(rows)), map(_label, rows))
-    figures = [f"{units.seconds(row['seconds'])},  {_speed_up(book, row)}" for row in rows]
+    figures = [f"{units.seconds(row['seconds'])},  {_speed_up(record, row)}" for row in rows]
     panel.secondary_yaxis("right").set_ticks(range(len(rows)), figures)
     panel.set_ylim(len(rows) - 0.4, -0.6)
     panel.grid(False, axis="y")
 
 
-def _conditions(book: Logbook) -> str:
-    hardware = " and ".join([*book.distinct("device"), book.host])
-    if not (right := book.where()):
+def _conditions(record: Record) -> str:
+    hardware = " and ".join([*record.distinct("device"), record.host])
+    if not (right := record.where()):
         return "No rung ran and gave the right answer."
     first = right[0]
     return (
@@ -69,7 +69,7 @@ def _conditions(book: Logbook) -> str:
     )
 
 
-def _line(book: Logbook, row: Row) -> list[str]:
+def _line(record: Record, row: Row) -> list[str]:
     if row["status"] != "ok":
         return [_label(row), row["status"], *[""] * (len(_HEADINGS) - 2)]
 
@@ -79,7 +79,7 @@ def _line(book: Logbook, row: Row) -> list[str]:
         return [units.seconds(row[field]), _three_digits(_gigaflops(row, field))]
 
     whole, kernel = time_and_rate("seconds"), time_and_rate("kernel_seconds")
-    return [_label(row), *whole, _speed_up(book, row), *kernel, f"{row['error']:.0e}"]
+    return [_label(row), *whole, _speed_up(record, row), *kernel, f"{row['error']:.0e}"]
 
 
 def _label(row: Row) -> str:
@@ -94,8 +94,8 @@ def _gigaflops(row: Row, field: str = "seconds") -> float:
     return float(2e-9 * row["n"] ** 3 / row[field])
 
 
-def _speed_up(book: Logbook, row: Row) -> str:
-    return f"{_three_digits(_gigaflops(row) / _gigaflops(book.where()[0]))}×"
+def _speed_up(record: Record, row: Row) -> str:
+    return f"{_three_digits(_gigaflops(row) / _gigaflops(record.where()[0]))}×"
 
 
 def _three_digits(value: float) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import hetmm
-from experiments.contest.stopwatch import Missing
+from experiments.stopwatch import Missing
 
 Routine = Callable[[np.ndarray, np.ndarray, np.ndarray], float | None]
 """Overwrites its third argument with the product of the first two, all C-ordered and of one type.

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from experiments import logbook, plots
+from experiments import plots, records
 from experiments.command import Parser
 from experiments.ladder.rungs import RUNGS
-from experiments.logbook import Logbook, Row
+from experiments.records import Record, Row
 from experiments.scaling import figures, launcher
 from experiments.scaling.workload import Workload
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
@@ -29,17 +29,17 @@ def main() -> None:
     )
     print(f"The load average is {os.getloadavg()[0]:.1f}. Timings need an idle machine.")
     name = "-".join(filter(None, ("scaling", workload.local)))
-    book = Logbook.record(
-        (arguments.output or logbook.RESULTS) / f"{name}.json",
+    record = Record.collect(
+        (arguments.output or records.RESULTS) / f"{name}.json",
         parser.command(sys.argv[1:]),
         _measure(workload, sorted({1, *arguments.ranks}), arguments.dask and not workload.local),
     )
-    print(_table(book))
+    print(_table(record))
     caption = (
         f"n = {workload.size}, {workload.dtype}; local multiply: {workload.local or 'hetmm'}; "
-        f"threads for each rank: {workload.threads}; {book.host}"
+        f"threads for each rank: {workload.threads}; {record.host}"
     )
-    plots.save(figures.scaling(book, caption), (arguments.output or plots.IMAGES) / f"{name}.png")
+    plots.save(figures.scaling(record, caption), (arguments.output or plots.IMAGES) / f"{name}.png")
 
 
 def _parser() -> Parser:
@@ -86,21 +86,21 @@ def _median(row: Row) -> Row:
     return row | runs[len(runs) // 2] | {"runs": [run["seconds"] for run in row["runs"]]}
 
 
-def _table(book: Logbook) -> str:
+def _table(record: Record) -> str:
     lines = [
         (
             algorithm,
             *(
                 f"{row['seconds']:.3f} s ({row['efficiency']:.0%})"
-                for row in book.where(algorithm=algorithm)
+                for row in record.where(algorithm=algorithm)
                 if (row["scaling"], row["ranks"]) != ("weak", 1)
             ),
         )
-        for algorithm in book.distinct("algorithm")
+        for algorithm in record.distinct("algorithm")
     ]
-    several = book.distinct("ranks")[1:]
+    several = record.distinct("ranks")[1:]
     headings = [f"{ranks} ranks, {kind}" for ranks in several for kind in ("strong", "weak")]
-    return logbook.markdown(["Algorithm", "1 rank", *headings], lines)
+    return records.markdown(["Algorithm", "1 rank", *headings], lines)
 
 
 if __name__ == "__main__":

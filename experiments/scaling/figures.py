@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from experiments import plots
-from experiments.logbook import Logbook, Row
+from experiments.records import Record, Row
 
 _PARTS = {"compute": plots.BLUE, "device transfer": plots.GREEN, "communication": plots.ORANGE}
 _KINDS = {"strong": "Strong: one product in all", "weak": "Weak: one product for each rank"}
 
 
-def scaling(book: Logbook, caption: str) -> Any:
-    inches = 11, 1.6 + 0.14 * len(book.rows)
+def scaling(record: Record, caption: str) -> Any:
+    inches = 11, 1.6 + 0.14 * len(record.rows)
     figure, panels = plots.figure("Scaling on one machine", caption, columns=2, inches=inches)
     for panel, (kind, title) in zip(panels, _KINDS.items(), strict=True):
-        _bars(panel, book.where(scaling=kind))
+        _bars(panel, record.where(scaling=kind))
         panel.set(title=title, xlabel="seconds (parallel efficiency)")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure

@@ -11,7 +11,7 @@ import dask.array as da
 from distributed import Client, LocalCluster, wait
 
 import hetmm.dask
-from experiments.logbook import Row
+from experiments.records import Row
 from experiments.scaling.workload import Workload, check
 
 _CHUNKS_ALONG_EDGE = 4

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 import hetmm.mpi
-from experiments.logbook import Row
+from experiments.records import Row
 from experiments.scaling import blocking
 from experiments.scaling.workload import TimedScheduler, Workload, check
 

@@ -15,7 +15,7 @@ import mpi4py
 import numpy as np
 
 import hetmm
-from experiments import logbook, plots
+from experiments import plots, records
 from experiments.command import Parser
 from experiments.scaling import figures
 from hetmm.planning.shapes import Side
@@ -82,7 +82,7 @@ def main() -> None:
         "hetmm.mpi.summa": [cluster.pipelined(n, *square(nodes)) for nodes in _NODES],
     }
     columns = ([f"{time:.1f} s" for time in times] for times in seconds.values())
-    print(logbook.markdown(["Nodes", *seconds], zip(_NODES, *columns, strict=True), text=0))
+    print(records.markdown(["Nodes", *seconds], zip(_NODES, *columns, strict=True), text=0))
     caption = f"n = {n}, float32, one {arguments.profile} a node, {arguments.gigabits:g} Gb/s"
     figure = figures.projection(_NODES, seconds, caption)
     plots.save(figure, plots.IMAGES / "scaling-projection.png")

@@ -30,8 +30,8 @@ from typing import Any
 
 from experiments import plots
 from experiments.command import Parser
-from experiments.contest.stopwatch import Missing
-from experiments.logbook import RESULTS, Logbook, Row
+from experiments.records import RESULTS, Record, Row
+from experiments.stopwatch import Missing
 from experiments.tuning import engines, model, recursion, scaling, scripts, small, thresholds
 from experiments.tuning.bench import Bench
 from hetmm.tuning.flags import device_indices, positive_number
@@ -40,8 +40,8 @@ from hetmm.tuning.flags import device_indices, positive_number
 @dataclass(frozen=True)
 class Experiment:
     measure: Callable[[Bench], Iterator[Row]]
-    draw: Callable[[Logbook], Any]
-    tabulate: Callable[[Logbook], str] | None = None
+    draw: Callable[[Record], Any]
+    tabulate: Callable[[Record], str] | None = None
 
 
 EXPERIMENTS = {
@@ -81,16 +81,16 @@ def main(argv: Sequence[str]) -> int:
 def _perform(name: str, bench: Bench, arguments: argparse.Namespace, command: str) -> bool:
     experiment, path = EXPERIMENTS[name], arguments.results / f"{name}.json"
     if not arguments.replot:
-        book = Logbook.record(path, command, experiment.measure(bench))
+        record = Record.collect(path, command, experiment.measure(bench))
     elif path.exists():
-        book = Logbook.read(path)
+        record = Record.read(path)
     else:
         raise Missing(f"there is no {path}")
     if experiment.tabulate:
-        print(f"\n{experiment.tabulate(book)}\n")
+        print(f"\n{experiment.tabulate(record)}\n")
     if arguments.plot:
-        plots.save(experiment.draw(book), arguments.images / f"tuning-{name}.png")
-    return book.all_right
+        plots.save(experiment.draw(record), arguments.images / f"tuning-{name}.png")
+    return record.all_right
 
 
 def _parser() -> Parser:

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 import hetmm
-from experiments.contest.stopwatch import Missing, Timing
-from experiments.logbook import Logbook, Row
+from experiments.records import Record, Row
+from experiments.stopwatch import Missing, Timing
 from hetmm.planning.machine import BLAS
 from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
 from hetmm.tuning.output import format_engines
 
 _SHORTEST_RUN_SECONDS = 0.005  # a briefer product is timed several at a go
-_HOPELESS = 2  # an entrant this many times slower than the best gets only `_FEWEST_ROUNDS`
+_HOPELESS = 2  # a variant this many times slower than the best gets only `_FEWEST_ROUNDS`
 _FEWEST_ROUNDS = 2
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Variant:
     """One way to compute a product, with what is to be recorded beside its time."""
 
     multiply: Callable[[], np.ndarray]
@@ -35,13 +35,13 @@ class Entrant:
     ran_on: Callable[[], str] = str
 
     @classmethod
-    def numpy(cls, product: CheckedProduct) -> Entrant:
+    def numpy(cls, product: CheckedProduct) -> Variant:
         return cls(lambda: np.matmul(product.a, product.b, product.out), True, False)
 
     @classmethod
     def planned(
         cls, scheduler: hetmm.Scheduler, product: CheckedProduct, **details: Any
-    ) -> Entrant:
+    ) -> Variant:
         """A warm scheduler, which runs what it plans."""
         plan = scheduler.plan(product.shape.m, product.shape.n, product.shape.k)
         engines = {name for leaf in plan.leaves for name in leaf.engines}
@@ -103,29 +103,29 @@ class Bench(ExitStack):
             self._schedulers[key].warm()
         return self._schedulers[key]
 
-    def race(
-        self, product: CheckedProduct, entrants: Mapping[str, Entrant], least_seconds: float = 0
+    def compare(
+        self, product: CheckedProduct, variants: Mapping[str, Variant], least_seconds: float = 0
     ) -> Iterator[Row]:
-        """A row for each entrant. They take turns, so that the machine's drift falls on all.
+        """A row for each variant. They take turns, so that the machine's drift falls on all.
 
-        Those that use only BLAS run in a heat of their own, since its threads spin for a while
-        after a product. A heat gets more rounds until it has lasted `least_seconds`.
+        Those that use only BLAS run in a group of their own, since its threads spin for a while
+        after a product. A group gets more rounds until it has lasted `least_seconds`.
         """
         for on_device in (True, False):
-            if heat := {name: x for name, x in entrants.items() if x.on_device == on_device}:
-                yield from self._heat(product, heat, least_seconds * self.scale)
+            if group := {name: x for name, x in variants.items() if x.on_device == on_device}:
+                yield from self._take_turns(product, group, least_seconds * self.scale)
 
-    def _heat(
-        self, product: CheckedProduct, entrants: Mapping[str, Entrant], least_seconds: float
+    def _take_turns(
+        self, product: CheckedProduct, variants: Mapping[str, Variant], least_seconds: float
     ) -> Iterator[Row]:
-        warm_ups = {name: self._run(product, entrant, 1) for name, entrant in entrants.items()}
+        warm_ups = {name: self._run(product, variant, 1) for name, variant in variants.items()}
         errors = {name: error for name, (_, error) in warm_ups.items()}
         calls = math.ceil(_SHORTEST_RUN_SECONDS / min(first for first, _ in warm_ups.values()))
-        runs: dict[str, list[float]] = {name: [] for name in entrants}
-        running, finished, deadline = list(entrants), 0, time.perf_counter() + least_seconds
+        runs: dict[str, list[float]] = {name: [] for name in variants}
+        running, finished, deadline = list(variants), 0, time.perf_counter() + least_seconds
         while finished < self.rounds or time.perf_counter() < deadline:
             for name in running:
-                seconds, error = self._run(product, entrants[name], calls)
+                seconds, error = self._run(product, variants[name], calls)
                 runs[name].append(seconds)
                 errors[name] = max(errors[name], error)
             finished += 1
@@ -134,21 +134,21 @@ class Bench(ExitStack):
                 running = [name for name in running if min(runs[name]) <= _HOPELESS * best]
 
         shape = product.shape
-        for name, entrant in entrants.items():
+        for name, variant in variants.items():
             status = "ok" if errors[name] <= shape.tolerance else "wrong"
             times, first = tuple(runs[name]), warm_ups[name][0]
-            timing = Timing(shape, status, times, errors[name], first, entrant.ran_on())
+            timing = Timing(shape, status, times, errors[name], first, variant.ran_on())
             print(f"  {shape!s:<19}{name:<37}{timing}", flush=True)
             sizes = {"m": shape.m, "n": shape.n, "k": shape.k}
-            yield {"series": name, **sizes, **entrant.details, **timing.as_json()}
+            yield {"series": name, **sizes, **variant.details, **timing.as_json()}
 
-    def _run(self, product: CheckedProduct, entrant: Entrant, calls: int) -> tuple[float, float]:
+    def _run(self, product: CheckedProduct, variant: Variant, calls: int) -> tuple[float, float]:
         """The seconds of one call, and the error of the last."""
-        if entrant.on_device and self._blas_is_spinning:
+        if variant.on_device and self._blas_is_spinning:
             let_blas_rest()
-            entrant.multiply()  # the device has rested too
-        self._blas_is_spinning = entrant.on_blas
-        seconds, error = product.attempt(lambda: [entrant.multiply() for _ in range(calls)][-1])
+            variant.multiply()  # the device has rested too
+        self._blas_is_spinning = variant.on_blas
+        seconds, error = product.attempt(lambda: [variant.multiply() for _ in range(calls)][-1])
         return seconds / calls, error
 
 
@@ -160,5 +160,7 @@ def describe(devices: list[int]) -> Row:
     return {"devices": " + ".join(names) or "no device"}
 
 
-def caption(book: Logbook) -> str:
-    return f"Measured on {book.distinct('devices')[0]}.\nHost: {book.host}. float32, host to host."
+def caption(record: Record) -> str:
+    return (
+        f"Measured on {record.distinct('devices')[0]}.\nHost: {record.host}. float32, host to host."
+    )

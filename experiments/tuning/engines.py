@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from experiments import plots
-from experiments.logbook import Logbook, Row
-from experiments.tuning.bench import Bench, Entrant, caption, describe
+from experiments.records import Record, Row
+from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _SIZES = (1024, 2048, 3000, 4096, 6000, 8192)
@@ -35,16 +35,16 @@ def measure(bench: Bench) -> Iterator[Row]:
         "the paper's policy": bench.scheduler(devices, **papers),
     }
     for product in map(bench.square, _SIZES):
-        entrants = {
-            name: Entrant.planned(scheduler, product, group=group)
+        variants = {
+            name: Variant.planned(scheduler, product, group=group)
             for group, schedulers in ((_ALONE, alone), (_TOGETHER, together))
             for name, scheduler in schedulers.items()
         }
-        yield from bench.race(product, entrants)
+        yield from bench.compare(product, variants)
         yield from _independent_products(bench, product.shape.n)
     for product in (bench.square(size) for size in _SIZES if size <= _LARGEST_ON_BLAS):
-        blas = Entrant.planned(bench.scheduler([]), product, group=_ALONE)
-        yield from bench.race(product, {"BLAS": blas})
+        blas = Variant.planned(bench.scheduler([]), product, group=_ALONE)
+        yield from bench.compare(product, {"BLAS": blas})
 
 
 def _independent_products(bench: Bench, n: int) -> Iterator[Row]:
@@ -66,19 +66,19 @@ def _independent_products(bench: Bench, n: int) -> Iterator[Row]:
             list(threads.map(one, range(len(devices))))
             return product.out
 
-        entrant = Entrant(every, on_blas=False, on_device=True, details={"group": _APART})
-        yield from bench.race(product, {f"{len(devices)} products at once": entrant})
+        variant = Variant(every, on_blas=False, on_device=True, details={"group": _APART})
+        yield from bench.compare(product, {f"{len(devices)} products at once": variant})
 
 
-def draw(book: Logbook) -> Any:
+def draw(record: Record) -> Any:
     title = "Engines alone, side by side and together"
-    figure, panels = plots.figure(title, caption(book), columns=3, inches=(11, 4.4), sharey=True)
+    figure, panels = plots.figure(title, caption(record), columns=3, inches=(11, 4.4), sharey=True)
     for panel, group in zip(panels, _GROUPS, strict=True):
-        for name in book.distinct("series", group=group):
-            rows = book.where(series=name)
+        for name in record.distinct("series", group=group):
+            rows = record.where(series=name)
             rates = [row["teraflops"] for row in rows]
             panel.plot([row["n"] for row in rows], rates, "o-", label=name)
-        plots.size_axis(panel, book.distinct("n"))
+        plots.size_axis(panel, record.distinct("n"))
         panel.tick_params("x", rotation=45)
         panel.set_title(group)
         panel.legend(loc="upper left")

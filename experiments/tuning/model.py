@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from experiments import plots
-from experiments.logbook import Logbook, Row, markdown
-from experiments.tuning.bench import Bench, Entrant, caption, describe
+from experiments.records import Record, Row, markdown
+from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
@@ -38,8 +38,8 @@ def measure(bench: Bench) -> Iterator[Row]:
     }
     for kind, product in _products(bench):
         case = f"{kind} {product.shape}"
-        entrants = {name: Entrant.planned(x, product, case=case) for name, x in schedulers.items()}
-        yield from bench.race(product, entrants, _LEAST_SECONDS)
+        variants = {name: Variant.planned(x, product, case=case) for name, x in schedulers.items()}
+        yield from bench.compare(product, variants, _LEAST_SECONDS)
 
 
 def _products(bench: Bench) -> Iterator[tuple[str, CheckedProduct]]:
@@ -68,15 +68,15 @@ class _Verdict:
         )
 
 
-def _verdicts(book: Logbook) -> Iterator[_Verdict]:
-    for case in book.distinct("case"):
-        rows = {row["series"]: row for row in book.where(case=case)}
+def _verdicts(record: Record) -> Iterator[_Verdict]:
+    for case in record.distinct("case"):
+        rows = {row["series"]: row for row in record.where(case=case)}
         automatic, no_cpu = rows.pop(_AUTOMATIC, None), rows.pop(_NO_CPU, None)
         if automatic and no_cpu and rows:
             yield _Verdict(case, automatic, no_cpu, min(rows.values(), key=lambda x: x["seconds"]))
 
 
-def tabulate(book: Logbook) -> str:
+def tabulate(record: Record) -> str:
     lines = [
         (
             verdict.case,
@@ -87,20 +87,20 @@ def tabulate(book: Logbook) -> str:
                 for ratio, (low, high) in zip(verdict.ratios, _TARGETS.values(), strict=True)
             ),
         )
-        for verdict in _verdicts(book)
+        for verdict in _verdicts(record)
     ]
     return markdown(("m×n×k", "best by hand", "automatic", *_TARGETS), lines, text=2)
 
 
-def draw(book: Logbook) -> Any:
+def draw(record: Record) -> Any:
     figure, panels = plots.figure(
         "The cost model against the clock; the target is shaded",
-        caption(book),
+        caption(record),
         columns=3,
         inches=(10, 3.8),
         sharey=True,
     )
-    verdicts = list(_verdicts(book))
+    verdicts = list(_verdicts(record))
     cases = [verdict.case for verdict in verdicts]
     for index, (name, (low, high)) in enumerate(_TARGETS.items()):
         panel, ratios = panels[index], [verdict.ratios[index] for verdict in verdicts]

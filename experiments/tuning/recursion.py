@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from experiments import plots
-from experiments.logbook import Logbook, Row
-from experiments.tuning.bench import Bench, Entrant, caption, describe
+from experiments.records import Record, Row
+from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm.units import format_bytes
 
 _SIZE = 8192
@@ -20,8 +20,8 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield describe(device)
     points = {_AUTOMATIC: None, **{f"recursion point {x}": x for x in map(bench.size, _POINTS)}}
     for limit in (None, max(1 << 20, 2 * problem.out.nbytes)):
-        entrants = {
-            name: Entrant.planned(
+        variants = {
+            name: Variant.planned(
                 bench.scheduler(device, use_cpu=False, recursion_point=point, memory_limit=limit),
                 problem,
                 recursion_point=point,
@@ -29,19 +29,19 @@ def measure(bench: Bench) -> Iterator[Row]:
             )
             for name, point in points.items()
         }
-        yield from bench.race(problem, entrants)
+        yield from bench.compare(problem, variants)
 
 
-def draw(book: Logbook) -> Any:
-    title = f"The recursion point, for n = {book.distinct('n')[0]}"
-    figure, panels = plots.figure(title, caption(book), columns=2, sharey=True)
-    for panel, limit in zip(panels, book.distinct("memory_limit"), strict=False):
-        given = [row for row in book.where(memory_limit=limit) if row["recursion_point"]]
+def draw(record: Record) -> Any:
+    title = f"The recursion point, for n = {record.distinct('n')[0]}"
+    figure, panels = plots.figure(title, caption(record), columns=2, sharey=True)
+    for panel, limit in zip(panels, record.distinct("memory_limit"), strict=False):
+        given = [row for row in record.where(memory_limit=limit) if row["recursion_point"]]
         points = [row["recursion_point"] for row in given]
         panel.plot(points, [1e3 * row["seconds"] for row in given], "o-", label="measured")
         predicted = [1e3 * row["predicted_seconds"] for row in given]
         panel.plot(points, predicted, ":", color=plots.GREY, label="predicted")
-        for row in book.where(memory_limit=limit, series=_AUTOMATIC):
+        for row in record.where(memory_limit=limit, series=_AUTOMATIC):
             place, label = (row["leaf_edge"], 1e3 * row["seconds"]), "the model's choice, measured"
             panel.plot(*place, "*", markersize=14, color=plots.RED, label=label)
         plots.size_axis(panel, points, "recursion point")

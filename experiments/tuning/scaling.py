@@ -10,7 +10,7 @@ from unittest import mock
 
 import hetmm
 from experiments import plots
-from experiments.logbook import Logbook, Row
+from experiments.records import Record, Row
 from experiments.tuning.bench import Bench
 from hetmm.planning import profile_files
 from hetmm.planning.profiles import Profile
@@ -70,7 +70,7 @@ def _predicted(scheduler: hetmm.Scheduler, n: int) -> Row:
     }
 
 
-def draw(book: Logbook) -> Any:
+def draw(record: Record) -> Any:
     figure, (many, mixed) = plots.figure(
         "scaling as the cost model predicts it",
         "Nothing here was run. Each GPU has its own link, and all share one host's memory "
@@ -79,16 +79,16 @@ def draw(book: Logbook) -> Any:
         inches=(10, 4.4),
         simulated=True,
     )
-    for n in reversed(book.distinct("n", gpus=1)):
-        rows = [row for row in book.where(n=n) if "gpus" in row]
+    for n in reversed(record.distinct("n", gpus=1)):
+        rows = [row for row in record.where(n=n) if "gpus" in row]
         rates = [row["teraflops"] for row in rows]
         many.plot([row["gpus"] for row in rows], rates, "o--", label=f"n = {n}")
-    many.set(title=f"profile {book.rows[0]['profile']}, its GPU repeated", xlabel="GPUs offered")
+    many.set(title=f"profile {record.rows[0]['profile']}, its GPU repeated", xlabel="GPUs offered")
     many.set(ylabel="predicted TFLOP/s", ylim=(0, 1.25 * many.dataLim.y1))
     many.legend(loc="upper left", ncols=3)
 
-    for name, marker in zip(book.distinct("series"), "osD^vx", strict=True):
-        rows = book.where(series=name)
+    for name, marker in zip(record.distinct("series"), "osD^vx", strict=True):
+        rows = record.where(series=name)
         rates = [1e3 * row["teraflops"] for row in rows]
         mixed.plot([row["n"] for row in rows], rates, f"{marker}--", fillstyle="none", label=name)
     plots.size_axis(mixed, _APU_SIZES)

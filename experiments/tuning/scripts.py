@@ -19,7 +19,7 @@ from typing import Any
 
 import hetmm
 from experiments import plots
-from experiments.logbook import Logbook, Row, markdown
+from experiments.records import Record, Row, markdown
 from experiments.tuning.bench import Bench
 from hetmm import units
 from hetmm.tuning.benchmark import Shape, let_blas_rest
@@ -58,10 +58,10 @@ def _run(library: str, n: int, products: int, environment: dict[str, str]) -> Ro
     }
 
 
-def tabulate(book: Logbook) -> str:
+def tabulate(record: Record) -> str:
     lines = []
-    for script in book.distinct("script"):
-        runs = [book.where(script=script, library=library) for library in _LIBRARIES]
+    for script in record.distinct("script"):
+        runs = [record.where(script=script, library=library) for library in _LIBRARIES]
         if not all(runs):
             continue
         for field, span in (
@@ -76,14 +76,14 @@ def tabulate(book: Logbook) -> str:
     return markdown(headings, lines, text=3)
 
 
-def draw(book: Logbook) -> Any:
-    script = book.distinct("script")[-1]
+def draw(record: Record) -> Any:
+    script = record.distinct("script")[-1]
     figure, (panel,) = plots.figure(
         f"A new process that does {script}",
-        f"Measured at default settings, from the library's import.\nHost: {book.host}. float32.",
+        f"Measured at default settings, from the library's import.\nHost: {record.host}. float32.",
         inches=(7, 4),
     )
-    for row in book.where(script=script):
+    for row in record.where(script=script):
         elapsed = itertools.accumulate(row["product_seconds"], initial=row["import_seconds"])
         label = f"{_LIBRARIES[row['library']]}, ending on {row['ended_on']}"
         panel.plot(list(elapsed), ".-", label=label)

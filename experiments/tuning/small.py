@@ -14,10 +14,10 @@ import numpy as np
 
 import hetmm
 from experiments import plots
-from experiments.contest.stopwatch import Missing
-from experiments.logbook import Logbook, Row, markdown
+from experiments.records import Record, Row, markdown
+from experiments.stopwatch import Missing
 from experiments.tuning import scaling
-from experiments.tuning.bench import Bench, Entrant, caption, describe
+from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.output import format_engines
@@ -41,22 +41,22 @@ def measure(bench: Bench) -> Iterator[Row]:
     yield describe(devices)
     for product in map(bench.square, _SIZES):
         with hetmm.Scheduler(bench.named_devices) as cold:
-            warm = Entrant.planned(bench.scheduler(devices), product)
-            entrants = {
-                _NUMPY: Entrant.numpy(product),
+            warm = Variant.planned(bench.scheduler(devices), product)
+            variants = {
+                _NUMPY: Variant.numpy(product),
                 _COLD: _unstarted(cold, product),
                 _WARM: warm,
             }
-            yield from bench.race(product, entrants, _LEAST_SECONDS)
+            yield from bench.compare(product, variants, _LEAST_SECONDS)
         if warm.on_device:  # alone, or NumPy would be dropped as hopeless beside it
-            yield from bench.race(product, {_CROWDED: _after_blas(warm)})
+            yield from bench.compare(product, {_CROWDED: _after_blas(warm)})
     yield _tiny_product()
     yield _planning(bench.profile)
 
 
-def _unstarted(scheduler: hetmm.Scheduler, product: CheckedProduct) -> Entrant:
-    """Not `Entrant.planned`: asking for a plan would list the devices."""
-    return Entrant(
+def _unstarted(scheduler: hetmm.Scheduler, product: CheckedProduct) -> Variant:
+    """Not `Variant.planned`: asking for a plan would list the devices."""
+    return Variant(
         lambda: scheduler.matmul(product.a, product.b, product.out),
         on_blas=True,
         on_device=False,
@@ -64,15 +64,15 @@ def _unstarted(scheduler: hetmm.Scheduler, product: CheckedProduct) -> Entrant:
     )
 
 
-def _after_blas(entrant: Entrant) -> Entrant:
+def _after_blas(variant: Variant) -> Variant:
     """BLAS's threads spin on every core meanwhile. The product that wakes them is timed too."""
     small = np.ones((2, 256, 256), np.float32)
 
     def multiply() -> np.ndarray:
         np.matmul(*small)
-        return entrant.multiply()
+        return variant.multiply()
 
-    return replace(entrant, multiply=multiply, on_blas=True, on_device=False)
+    return replace(variant, multiply=multiply, on_blas=True, on_device=False)
 
 
 def _tiny_product() -> Row:
@@ -103,42 +103,44 @@ def _planning(profile: str) -> Row:
     }
 
 
-def _speeds(book: Logbook, series: str) -> dict[int, float]:
+def _speeds(record: Record, series: str) -> dict[int, float]:
     """As multiples of NumPy's, by size."""
     return {
         ours["n"]: theirs["seconds"] / ours["seconds"]
-        for theirs in book.where(series=_NUMPY)
-        for ours in book.where(series=series, n=theirs["n"])
+        for theirs in record.where(series=_NUMPY)
+        for ours in record.where(series=series, n=theirs["n"])
     }
 
 
-def tabulate(book: Logbook) -> str:
+def tabulate(record: Record) -> str:
     def cell(speed: float | None) -> str:
         if speed is None:
             return ""
         return f"{speed:.2f}" if speed >= _LEAST_SPEED else f"{speed:.2f} (missed)"
 
-    columns = [_speeds(book, series) for series in _SERIES]
+    columns = [_speeds(record, series) for series in _SERIES]
     speeds = [
         (row["n"], units.seconds(row["seconds"]), *(cell(x.get(row["n"])) for x in columns))
-        for row in book.where(series=_NUMPY)
+        for row in record.where(series=_NUMPY)
     ]
     overheads = [
         (row["overhead"], units.seconds(row["seconds"]), units.seconds(row["target_seconds"]))
-        for row in book.where()
+        for row in record.where()
         if "overhead" in row
     ]
     headings = ("n", _NUMPY, *(f"speed-up, {series}" for series in _SERIES))
     return f"{markdown(headings, speeds)}\n\n{markdown(('', 'time', 'target'), overheads)}"
 
 
-def draw(book: Logbook) -> Any:
-    figure, (panel,) = plots.figure("Default settings against NumPy", caption(book), inches=(7, 4))
+def draw(record: Record) -> Any:
+    figure, (panel,) = plots.figure(
+        "Default settings against NumPy", caption(record), inches=(7, 4)
+    )
     for series in _SERIES:
-        if speeds := sorted(_speeds(book, series).items()):
+        if speeds := sorted(_speeds(record, series).items()):
             panel.plot(*zip(*speeds, strict=True), "o-", label=series)
     panel.axhline(_LEAST_SPEED, color=plots.GREY, ls=":", label=f"target: {_LEAST_SPEED}")
-    plots.size_axis(panel, book.distinct("n"))
+    plots.size_axis(panel, record.distinct("n"))
     panel.set_ylabel("speed ÷ NumPy's")
     panel.set_ylim(bottom=min(0.5, 0.9 * panel.dataLim.y0), top=max(2.0, 1.2 * panel.dataLim.y1))
     plots.log_scale(panel.yaxis)

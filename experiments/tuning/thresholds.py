@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from experiments import plots
-from experiments.logbook import Logbook, Row
-from experiments.tuning.bench import Bench, Entrant, caption, describe
+from experiments.records import Record, Row
+from experiments.tuning.bench import Bench, Variant, caption, describe
 
 _K0_SIZES = (128, 256, 384, 512, 768, 1024, 1536, 2048)
 _K1_SIZES = (512, 1024, 2048, 3000, 4096, 6000, 8192)
@@ -26,7 +26,7 @@ def measure_k0(bench: Bench) -> Iterator[Row]:
     # The device goes through every size first, so that it need not wait for BLAS to rest.
     for name, scheduler in reversed(sides.items()):
         for problem in map(bench.square, _K0_SIZES):
-            yield from bench.race(problem, {name: Entrant.planned(scheduler, problem)})
+            yield from bench.compare(problem, {name: Variant.planned(scheduler, problem)})
 
 
 def measure_k1(bench: Bench) -> Iterator[Row]:
@@ -38,16 +38,16 @@ def measure_k1(bench: Bench) -> Iterator[Row]:
     }
     yield {**describe(devices), "threshold": "K1", "chosen": chosen, "sides": list(sides)}
     for problem in map(bench.square, _K1_SIZES):
-        entrants = {name: Entrant.planned(side, problem) for name, side in sides.items()}
-        yield from bench.race(problem, entrants)
+        variants = {name: Variant.planned(side, problem) for name, side in sides.items()}
+        yield from bench.compare(problem, variants)
 
 
-def draw(book: Logbook) -> Any:
-    name, chosen, sides = (book.rows[0][key] for key in ("threshold", "chosen", "sides"))
+def draw(record: Record) -> Any:
+    name, chosen, sides = (record.rows[0][key] for key in ("threshold", "chosen", "sides"))
     title = f"{name}: from {sides[0]} to {sides[1]}"
-    figure, (times, costs) = plots.figure(title, caption(book), columns=2)
+    figure, (times, costs) = plots.figure(title, caption(record), columns=2)
     for side, colour in zip(sides, plots.COLOURS, strict=False):
-        rows = book.where(series=side)
+        rows = record.where(series=side)
         sizes = [row["n"] for row in rows]
         times.plot(sizes, [1e3 * row["seconds"] for row in rows], "o-", color=colour, label=side)
         predicted = [1e3 * row["predicted_seconds"] for row in rows]
@@ -55,7 +55,7 @@ def draw(book: Logbook) -> Any:
     times.set(title="each strategy", ylabel="ms")
     plots.log_scale(times.yaxis)
 
-    below, above = ({row["n"]: row["seconds"] for row in book.where(series=x)} for x in sides)
+    below, above = ({row["n"]: row["seconds"] for row in record.where(series=x)} for x in sides)
     sizes = sorted(below.keys() & above.keys())
     slowdowns = [_slowdown(threshold, sizes, below, above) for threshold in sizes]
     costs.plot(sizes, slowdowns, "o-", color=plots.GREEN, drawstyle="steps-pre")

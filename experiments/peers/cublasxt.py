@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.contest.stopwatch import Missing, Stopwatch, Timing
+from experiments.stopwatch import Missing, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _TILES = (1024, 2048, 4096, 8192, 16384)

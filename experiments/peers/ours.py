@@ -1,4 +1,4 @@
-"""hetmm as a contestant: called as a case says, with the figures of its Report."""
+"""Times hetmm, called as a case says, with the figures of its Report."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 import hetmm
-from experiments.contest.cases import Case
-from experiments.contest.stopwatch import Stopwatch, Timing
+from experiments.peers.cases import Case
+from experiments.stopwatch import Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.output import format_engines
 from hetmm.units import format_bytes

@@ -1,4 +1,4 @@
-"""Warm, checked, repeated timings, and what is recorded of a contestant that has none."""
+"""Warm, checked, repeated timings, and what is recorded of a library that has none."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 
 class Missing(Exception):
-    """The contestant is not installed, or has no hardware to run on."""
+    """The library is not installed, or has no hardware to run on."""
 
 
 class Skipped(Exception):
-    """The contestant would take too long to be worth the wait."""
+    """The library would take too long to be worth the wait."""
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ class Stopwatch:
         return Timing(product.shape, status, tuple(runs), worst, warm_up_seconds)
 
 
-def outcome(shape: Shape, contest: Callable[..., Timing], *arguments: Any) -> Timing:
-    """The result of `contest(*arguments)`, or why there is none. No failure ends the whole run."""
+def outcome(shape: Shape, measure: Callable[..., Timing], *arguments: Any) -> Timing:
+    """The result of `measure(*arguments)`, or why there is none. No failure ends the whole run."""
     try:
-        return contest(*arguments)
+        return measure(*arguments)
     except Missing as reason:
         return Timing(shape, "missing", note=str(reason))
     except Skipped as reason:

@@ -11,7 +11,7 @@ from typing import Any
 from threadpoolctl import threadpool_info
 
 import hetmm
-from experiments.contest import cublasxt
+from experiments.peers import cublasxt
 
 _PACKAGES = ("hetmm", "numpy", "llvmlite", "pyopencl", "cupy", "torch")
 

@@ -1,6 +1,6 @@
 """Time hetmm beside NumPy, the CuPy and PyTorch round trips, and cuBLASXt.
 
-Time is wall clock from host arrays in to a host array out. Contestants share the same arrays in
+Time is wall clock from host arrays in to a host array out. All share the same arrays in
 one process; each is warmed up, the median run counts, and every answer is checked against float64.
 
     python -m experiments.peers --json peers.json
@@ -15,16 +15,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-if not __package__:  # run as a script
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
-
 import hetmm
 from experiments.command import Parser
-from experiments.contest.cases import BEST_PEER, RESIDENT, Case, all_cases, select
-from experiments.contest.ours import time_hetmm
-from experiments.contest.rivals import PEERS, time_resident
-from experiments.contest.scoreboard import Scoreboard
-from experiments.contest.stopwatch import Stopwatch, outcome
+from experiments.peers.cases import BEST_PEER, RESIDENT, Case, all_cases, select
+from experiments.peers.libraries import PEERS, time_resident
+from experiments.peers.ours import time_hetmm
+from experiments.peers.results import Results
+from experiments.stopwatch import Stopwatch, outcome
 from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 from hetmm.tuning.output import show
@@ -41,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     except ValueError as error:
         parser.error(str(error))
 
-    board = Scoreboard(cases, parser.command(argv), arguments.json)
+    results = Results(cases, parser.command(argv), arguments.json)
     stopwatch = Stopwatch(arguments.repeats)
     options = scheduler_options(arguments)
     with hetmm.Scheduler(**options) as scheduler:
@@ -51,27 +48,27 @@ def main(argv: Sequence[str]) -> int:
             group = [case for case in cases if case.shape == shape]
             for case in group:
                 timing = outcome(shape, time_hetmm, case, product, stopwatch, scheduler, options)
-                board.add_case(case.name, timing)
+                results.add_case(case.name, timing)
             if arguments.peers:
-                _time_rivals(group, product, stopwatch, board)
+                _time_peers(group, product, stopwatch, results)
             del product  # before the next one is allocated
-    show("", board.table())
-    return 0 if board.hetmm_was_right() else 1
+    show("", results.table())
+    return 0 if results.hetmm_was_right() else 1
 
 
-def _time_rivals(
-    cases: Sequence[Case], product: CheckedProduct, stopwatch: Stopwatch, board: Scoreboard
+def _time_peers(
+    cases: Sequence[Case], product: CheckedProduct, stopwatch: Stopwatch, results: Results
 ) -> None:
     shape = product.shape
     baselines = {case.against for case in cases}
     if BEST_PEER in baselines:
-        for name, contest in PEERS.items():
-            best = board.best_peer(shape)
+        for name, time_peer in PEERS.items():
+            best = results.best_peer(shape)
             best_seconds = best[1].seconds if best else math.inf
             impatient = Stopwatch(stopwatch.repeats, _HOPELESS * best_seconds)
-            board.add_rival(name, outcome(shape, contest, product, impatient))
+            results.add_peer(name, outcome(shape, time_peer, product, impatient))
     if RESIDENT in baselines:
-        board.add_rival(RESIDENT, outcome(shape, time_resident, product, stopwatch))
+        results.add_peer(RESIDENT, outcome(shape, time_resident, product, stopwatch))
 
 
 def _parser() -> Parser:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from experiments.contest.cublasxt import time_cublasxt
-from experiments.contest.stopwatch import Missing, Skipped, Stopwatch, Timing
+from experiments.peers.cublasxt import time_cublasxt
+from experiments.stopwatch import Missing, Skipped, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 
 _NUMPY_PATIENCE_SECONDS = 3.0

@@ -11,15 +11,15 @@ from typing import Any
 
 from rich.table import Table
 
-from experiments.contest import machine
-from experiments.contest.cases import BEST_PEER, RESIDENT, Case
-from experiments.contest.stopwatch import Timing
+from experiments import machine
+from experiments.peers.cases import BEST_PEER, RESIDENT, Case
+from experiments.stopwatch import Timing
 from hetmm.tuning.benchmark import Shape
 from hetmm.tuning.output import table
 from hetmm.units import format_teraflops
 
 
-class Scoreboard:
+class Results:
     """Prints each timing when it is added, and rewrites the JSON file, so a crash loses little."""
 
     def __init__(self, cases: Sequence[Case], command: str, path: Path | None) -> None:
@@ -27,21 +27,21 @@ class Scoreboard:
         self._command = command
         self._path = path
         self._ours: dict[str, Timing] = {}
-        self._rivals: dict[Shape, dict[str, Timing]] = defaultdict(dict)
+        self._peers: dict[Shape, dict[str, Timing]] = defaultdict(dict)
         self._save()
 
     def add_case(self, name: str, timing: Timing) -> None:
         self._ours[name] = timing
         self._announce(f"hetmm {name}", timing)
 
-    def add_rival(self, name: str, timing: Timing) -> None:
-        self._rivals[timing.shape][name] = timing
+    def add_peer(self, name: str, timing: Timing) -> None:
+        self._peers[timing.shape][name] = timing
         self._announce(name, timing)
 
     def best_peer(self, shape: Shape) -> tuple[str, Timing] | None:
         peers = [
             (name, timing)
-            for name, timing in self._rivals[shape].items()
+            for name, timing in self._peers[shape].items()
             if name != RESIDENT and timing.status == "ok"
         ]
         return min(peers, key=lambda peer: peer[1].seconds, default=None)
@@ -64,7 +64,7 @@ class Scoreboard:
 
     def _comparison(self, case: Case) -> tuple[str, Timing, float] | None:
         """What the case is held against, and the ratio of their rates, if both were right."""
-        candidates = self._ours | self._rivals[case.shape]
+        candidates = self._ours | self._peers[case.shape]
         name = case.against
         if name == BEST_PEER and (best := self.best_peer(case.shape)):
             name = best[0]
@@ -92,13 +92,13 @@ class Scoreboard:
 
     def _as_json(self, case: Case) -> dict[str, Any]:
         baseline, _, ratio = self._comparison(case) or (None, None, None)
-        rivals = self._rivals[case.shape] if case.against in (BEST_PEER, RESIDENT) else {}
+        peers = self._peers[case.shape] if case.against in (BEST_PEER, RESIDENT) else {}
         return {
             **asdict(case),
             "baseline": baseline,
             "ratio": ratio,
             "hetmm": self._ours[case.name].as_json(),
-            "rivals": {name: timing.as_json() for name, timing in rivals.items()},
+            "peers": {name: timing.as_json() for name, timing in peers.items()},
         }
 
 

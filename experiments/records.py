@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments.contest import machine
+from experiments import machine
 
 RESULTS = Path(__file__).resolve().parent / "results"
 
@@ -16,26 +16,26 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Logbook:
+class Record:
     command: str
     hardware: dict[str, Any]
     versions: dict[str, str | None]
     rows: list[Row]
 
     @classmethod
-    def record(cls, path: Path, command: str, rows: Iterable[Row]) -> Logbook:
+    def collect(cls, path: Path, command: str, rows: Iterable[Row]) -> Record:
         """Draw on `rows`, and rewrite the file after each, so that a run cut short loses little."""
-        book = cls(command, machine.hardware(), machine.versions(), [])
+        record = cls(command, machine.hardware(), machine.versions(), [])
         for row in rows:
-            book.rows.append(row)
-            book._write(path)
-        if book.rows:
-            book.versions.update(machine.versions())
-            book._write(path)
-        return book
+            record.rows.append(row)
+            record._write(path)
+        if record.rows:
+            record.versions.update(machine.versions())
+            record._write(path)
+        return record
 
     @classmethod
-    def read(cls, path: Path) -> Logbook:
+    def read(cls, path: Path) -> Record:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
 
     @property

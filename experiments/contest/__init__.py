@@ -1,1 +1,0 @@
-"""The parts of `experiments.peers`: the cases, the contestants and the stopwatch."""
