@@ -30,9 +30,9 @@ from hetmm.tuning.benchmark import CheckedProduct, Shape, let_blas_rest
 from hetmm.tuning.flags import device_indices
 from hetmm.tuning.output import format_engines
 
-# The count, the size, and the ratio that we aim for on an H100 or H200.
-_BATCHES = ((10, 64, 3.3), (100, 64, 12.5), (10, 512, 1.25))
-_STACKS = ((10_000, 64, 1.5), (1000, 256, 1.5), (64, 1024, 1.5))
+# The count and the size.
+_BATCHES = ((10, 64), (100, 64), (10, 512))
+_STACKS = ((10_000, 64), (1000, 256), (64, 1024))
 _CHECKED_PRODUCTS = 5
 
 
@@ -62,7 +62,7 @@ class Stack:
         return {"case": self.case, "series": name, "status": status, "seconds": seconds}
 
 
-def _batched(stack: Stack, scheduler: hetmm.Scheduler, target: float) -> Iterator[Row]:
+def _batched(stack: Stack, scheduler: hetmm.Scheduler) -> Iterator[Row]:
     """Queueing is on the clock."""
     products = list(zip(stack.a, stack.b, stack.out, strict=True))
 
@@ -77,13 +77,13 @@ def _batched(stack: Stack, scheduler: hetmm.Scheduler, target: float) -> Iterato
         batch.execute()
 
     yield stack.time("one at a time", one_at_a_time, 9)
-    yield stack.time("hetmm", batched, 9) | {"target": target}
+    yield stack.time("hetmm", batched, 9)
 
 
-def _stacked(stack: Stack, scheduler: hetmm.Scheduler, target: float) -> Iterator[Row]:
+def _stacked(stack: Stack, scheduler: hetmm.Scheduler) -> Iterator[Row]:
     a, b, out = stack.a, stack.b, stack.out
     row = stack.time("hetmm", lambda: scheduler.matmul(a, b, out), 5)
-    yield row | {"target": target, "ran_on": format_engines(scheduler.report)}
+    yield row | {"ran_on": format_engines(scheduler.report)}
 
     def with_torch(torch: Any) -> None:
         torch.from_numpy(out).copy_(torch.from_numpy(a).cuda() @ torch.from_numpy(b).cuda())
@@ -105,8 +105,8 @@ def measure(devices: list[int] | None, scale: float) -> Iterator[Row]:
     for compare, cases, use_cpu in ((_batched, _BATCHES, False), (_stacked, _STACKS, True)):
         with hetmm.Scheduler(devices, use_cpu=use_cpu) as scheduler:
             scheduler.warm()
-            for count, n, target in cases:
-                yield from compare(Stack(max(2, round(count * scale)), n), scheduler, target)
+            for count, n in cases:
+                yield from compare(Stack(max(2, round(count * scale)), n), scheduler)
 
 
 def tabulate(record: Record) -> str:
@@ -116,8 +116,8 @@ def tabulate(record: Record) -> str:
         best = min(others, key=lambda row: row["seconds"])
         times = (units.seconds(row["seconds"]) for row in (best, ours))
         ratio = f"{best['seconds'] / ours['seconds']:.1f}×"
-        lines.append((ours["case"], best["series"], *times, ratio, f"{ours['target']}×"))
-    return markdown(("Products", "Against", "Its time", "hetmm", "Ratio", "Target"), lines, text=2)
+        lines.append((ours["case"], best["series"], *times, ratio))
+    return markdown(("Products", "Against", "Its time", "hetmm", "Ratio"), lines, text=2)
 
 
 def main(argv: Sequence[str]) -> int:

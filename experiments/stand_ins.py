@@ -54,21 +54,19 @@ class Case:
     """From half of the time that `speeds` would need."""
     reference: str
     reference_seconds: float
-    target: float
-    """The most that the time should be, over the reference."""
 
 
 CASES = (
-    Case("speeds 1:3:8", (1, 3, 8), (1, 3, 8), (1, 3, 8), "ideal", UNIT_SECONDS / 12, 1.1),
+    Case("speeds 1:3:8", (1, 3, 8), (1, 3, 8), (1, 3, 8), "ideal", UNIT_SECONDS / 12),
     Case(
         "the fastest slows to a quarter midway",
         *((1, 3, 8), (1, 3, 8), (1, 3, 2)),
-        *("ideal", UNIT_SECONDS / 2 / 12 + UNIT_SECONDS / 2 / 6, 1.2),
+        *("ideal", UNIT_SECONDS / 2 / 12 + UNIT_SECONDS / 2 / 6),
     ),
     Case(
         "one of two is 20 times slower than believed",
         *((8, 8), (8, 0.4), (8, 0.4)),
-        *("the fast one alone", UNIT_SECONDS / 8, 1.05),
+        *("the fast one alone", UNIT_SECONDS / 8),
     ),
 )
 
@@ -129,8 +127,8 @@ def main(argv: Sequence[str]) -> None:
             reports = [_multiply(case, a, b) for _ in range(arguments.repeats)]
         results.append(result := _summary(case, reports))
         print(
-            f"{case.name}: {result['seconds']:.2f} s, {result['ratio']:.2f} × {case.reference} "
-            f"(target {case.target}); shares {result['shares']}"
+            f"{case.name}: {result['seconds']:.2f} s, {result['ratio']:.2f} × {case.reference}; "
+            f"shares {result['shares']}"
         )
     record = {
         "engines": "paced stand-ins, not hardware",

@@ -30,7 +30,7 @@ _HOPELESS = 1.5  # a peer this many times slower than the best so far is not rep
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns 1 if hetmm failed or was wrong in any case. A missed target is not a failure."""
+    """Returns 1 if hetmm failed or was wrong in any case."""
     parser = _parser()
     arguments = parser.parse_args(argv)
     try:

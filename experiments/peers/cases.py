@@ -1,4 +1,4 @@
-"""What is timed, what each timing is compared with, and the ratio that we aim for."""
+"""What is timed, and what each timing is compared with."""
 
 from __future__ import annotations
 
@@ -16,14 +16,12 @@ RESIDENT = "cuBLAS resident"
 class Case:
     """One way to call hetmm on one shape.
 
-    `against` is BEST_PEER, RESIDENT or another case's name, and `target` the ratio of rates
-    wanted on an H100 or H200.
+    `against` is BEST_PEER, RESIDENT or another case's name.
     """
 
     name: str
     shape: Shape
     against: str | None = None
-    target: float | None = None
     out: bool = True
     pinned: bool = False
     keep: bool = False
@@ -41,28 +39,25 @@ def all_cases(scale: float) -> list[Case]:
         n = size(full) + more
         return Shape(n, n, n, dtype)
 
-    squares = {2048: 2.0, 4096: 2.5, 8192: 2.8, 16384: 3.2, 32768: 3.3}
+    squares = (2048, 4096, 8192, 16384, 32768)
     tall = Shape(size(262144), size(4096), size(1024))
     gram = Shape(size(1024), size(1024), size(1048576), gram=True)
     thin = Shape(size(32768), size(64), size(32768))
     limit = max(2**20, round(2**31 * scale**2))
     return [
-        *(Case(f"square-{n}", square(n), BEST_PEER, target) for n, target in squares.items()),
-        Case("odd-16383", square(16384, -1), "square-16384", 0.9),
-        Case("odd-16385", square(16384, +1), "square-16384", 0.9),
-        *(
-            Case(f"no-out-{n}", square(n), f"square-{n}", 0.85, out=False)
-            for n in (8192, 16384, 32768)
-        ),
-        Case("tall", tall, BEST_PEER, 2.0),
-        Case("gram", gram, BEST_PEER, 2.0),
-        Case("high-32768", square(32768), BEST_PEER, 4.5, precision="high"),
-        Case("pinned-8192", square(8192), RESIDENT, 1.1, pinned=True),
-        Case("pinned-16384", square(16384), RESIDENT, 1.8, pinned=True),
+        *(Case(f"square-{n}", square(n), BEST_PEER) for n in squares),
+        Case("odd-16383", square(16384, -1), "square-16384"),
+        Case("odd-16385", square(16384, +1), "square-16384"),
+        *(Case(f"no-out-{n}", square(n), f"square-{n}", out=False) for n in (8192, 16384, 32768)),
+        Case("tall", tall, BEST_PEER),
+        Case("gram", gram, BEST_PEER),
+        Case("high-32768", square(32768), BEST_PEER, precision="high"),
+        Case("pinned-8192", square(8192), RESIDENT, pinned=True),
+        Case("pinned-16384", square(16384), RESIDENT, pinned=True),
         Case("no-keep", thin),
-        Case("keep", thin, "no-keep", 10.0, keep=True),
-        Case("float64-16384", square(16384, dtype="float64"), BEST_PEER, 1.4),
-        Case("limited-32768", square(32768), "square-32768", 0.6, memory_limit=limit),
+        Case("keep", thin, "no-keep", keep=True),
+        Case("float64-16384", square(16384, dtype="float64"), BEST_PEER),
+        Case("limited-32768", square(32768), "square-32768", memory_limit=limit),
     ]
 
 

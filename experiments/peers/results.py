@@ -50,15 +50,13 @@ class Results:
         return all(timing.status == "ok" for timing in self._ours.values())
 
     def table(self) -> Table:
-        headings = ("case", "TFLOP/s", "error", "against", "TFLOP/s", "error", "ratio", "target")
-        result = table(*headings, "", text=("case", "against", ""))
+        headings = ("case", "TFLOP/s", "error", "against", "TFLOP/s", "error", "ratio")
+        result = table(*headings, text=("case", "against"))
         for case in self._cases:
             cells = [case.name, *_rate_and_error(self._ours[case.name])]
             if comparison := self._comparison(case):
                 name, baseline, ratio = comparison
-                verdict = "met" if ratio >= (case.target or 0) else "missed"
-                cells += [name, *_rate_and_error(baseline)]
-                cells += [f"{ratio:.2f}", f"{case.target:g}", verdict]
+                cells += [name, *_rate_and_error(baseline), f"{ratio:.2f}"]
             result.add_row(*cells)
         return result
 

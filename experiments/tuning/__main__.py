@@ -57,7 +57,7 @@ EXPERIMENTS = {
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns 1 if an experiment failed or an answer was wrong. A missed target is no failure."""
+    """Returns 1 if an experiment failed or an answer was wrong."""
     parser = _parser()
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.names) - set(EXPERIMENTS):

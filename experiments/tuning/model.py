@@ -1,4 +1,4 @@
-"""Is the cost model good enough to plan by? Three checks, on square, tall, wide and long shapes."""
+"""The cost model against the clock: three ratios, on square, tall, wide and long shapes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,7 @@ _POINTS = (2048, 4096, 8192)
 _LEAST_SECONDS = 0.5  # differences of 5% need more rounds than a sweep does
 _AUTOMATIC, _NO_CPU = "automatic", "automatic, no CPU"
 
-_TARGETS = {
-    "predicted ÷ measured": (0.8, 1.2),
-    "automatic ÷ best by hand": (0.0, 1.1),
-    "CPU allowed ÷ forbidden": (0.0, 1.05),
-}
+_RATIOS = ("predicted ÷ measured", "automatic ÷ best by hand", "CPU allowed ÷ forbidden")
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -51,7 +47,7 @@ def _products(bench: Bench) -> Iterator[tuple[str, CheckedProduct]]:
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class _Comparison:
     case: str
     automatic: Row
     no_cpu: Row
@@ -59,7 +55,7 @@ class _Verdict:
 
     @property
     def ratios(self) -> tuple[float, float, float]:
-        """In the order of `_TARGETS`."""
+        """In the order of `_RATIOS`."""
         seconds = self.automatic["seconds"]
         return (
             self.automatic["predicted_seconds"] / seconds,
@@ -68,46 +64,43 @@ class _Verdict:
         )
 
 
-def _verdicts(record: Record) -> Iterator[_Verdict]:
+def _comparisons(record: Record) -> Iterator[_Comparison]:
     for case in record.distinct("case"):
         rows = {row["series"]: row for row in record.where(case=case)}
         automatic, no_cpu = rows.pop(_AUTOMATIC, None), rows.pop(_NO_CPU, None)
         if automatic and no_cpu and rows:
-            yield _Verdict(case, automatic, no_cpu, min(rows.values(), key=lambda x: x["seconds"]))
+            yield _Comparison(
+                case, automatic, no_cpu, min(rows.values(), key=lambda x: x["seconds"])
+            )
 
 
 def tabulate(record: Record) -> str:
     lines = [
         (
-            verdict.case,
-            verdict.by_hand["series"],
-            units.seconds(verdict.automatic["seconds"]),
-            *(
-                f"{ratio:.2f}" if low <= ratio <= high else f"{ratio:.2f} (missed)"
-                for ratio, (low, high) in zip(verdict.ratios, _TARGETS.values(), strict=True)
-            ),
+            comparison.case,
+            comparison.by_hand["series"],
+            units.seconds(comparison.automatic["seconds"]),
+            *(f"{ratio:.2f}" for ratio in comparison.ratios),
         )
-        for verdict in _verdicts(record)
+        for comparison in _comparisons(record)
     ]
-    return markdown(("m×n×k", "best by hand", "automatic", *_TARGETS), lines, text=2)
+    return markdown(("m×n×k", "best by hand", "automatic", *_RATIOS), lines, text=2)
 
 
 def draw(record: Record) -> Any:
     figure, panels = plots.figure(
-        "The cost model against the clock; the target is shaded",
+        "The cost model against the clock",
         caption(record),
         columns=3,
         inches=(10, 3.8),
         sharey=True,
     )
-    verdicts = list(_verdicts(record))
-    cases = [verdict.case for verdict in verdicts]
-    for index, (name, (low, high)) in enumerate(_TARGETS.items()):
-        panel, ratios = panels[index], [verdict.ratios[index] for verdict in verdicts]
-        colours = [plots.BLUE if low <= ratio <= high else plots.RED for ratio in ratios]
-        panel.axvspan(low, high, color=plots.GREEN, alpha=0.15, linewidth=0)
+    comparisons = list(_comparisons(record))
+    cases = [comparison.case for comparison in comparisons]
+    for index, name in enumerate(_RATIOS):
+        panel, ratios = panels[index], [comparison.ratios[index] for comparison in comparisons]
         panel.axvline(1, color=plots.GREY, linewidth=1)
-        panel.scatter(ratios, cases, color=colours, zorder=3)
+        panel.scatter(ratios, cases, color=plots.BLUE, zorder=3)
         panel.set(title=name, xlim=(min([0.75, *ratios]) - 0.05, max([1.25, *ratios]) + 0.05))
     panels[0].invert_yaxis()
     return figure

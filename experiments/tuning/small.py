@@ -26,7 +26,6 @@ _SIZES = (256, 512, 1024, 1280, 1536, 2048, 4096)
 _NUMPY, _COLD, _WARM = "NumPy", "devices not yet started", "devices started"
 _CROWDED = "devices started, just after a BLAS call"
 _SERIES = (_COLD, _WARM, _CROWDED)
-_LEAST_SPEED = 0.95
 _LEAST_SECONDS = 8  # BLAS's own times scatter by 15%, so 5% needs hundreds of rounds to show
 
 _TINY_SIZE, _TINY_CALLS, _TINY_ROUNDS = 4, 1000, 15
@@ -84,7 +83,6 @@ def _tiny_product() -> Row:
         "overhead": f"added to a {_TINY_SIZE}×{_TINY_SIZE} product",
         "status": "ok" if right else "wrong",
         "seconds": statistics.median(added) / _TINY_CALLS,
-        "target_seconds": 5e-6,
     }
 
 
@@ -99,7 +97,6 @@ def _planning(profile: str) -> Row:
         "overhead": f"planning n = {_PLANNED_SIZE:,} for {_PLANNED_DEVICES} devices",
         "profile": profile,
         "seconds": statistics.median(seconds() for _ in range(5)),
-        "target_seconds": 0.1,
     }
 
 
@@ -114,9 +111,7 @@ def _speeds(record: Record, series: str) -> dict[int, float]:
 
 def tabulate(record: Record) -> str:
     def cell(speed: float | None) -> str:
-        if speed is None:
-            return ""
-        return f"{speed:.2f}" if speed >= _LEAST_SPEED else f"{speed:.2f} (missed)"
+        return "" if speed is None else f"{speed:.2f}"
 
     columns = [_speeds(record, series) for series in _SERIES]
     speeds = [
@@ -124,12 +119,12 @@ def tabulate(record: Record) -> str:
         for row in record.where(series=_NUMPY)
     ]
     overheads = [
-        (row["overhead"], units.seconds(row["seconds"]), units.seconds(row["target_seconds"]))
+        (row["overhead"], units.seconds(row["seconds"]))
         for row in record.where()
         if "overhead" in row
     ]
     headings = ("n", _NUMPY, *(f"speed-up, {series}" for series in _SERIES))
-    return f"{markdown(headings, speeds)}\n\n{markdown(('', 'time', 'target'), overheads)}"
+    return f"{markdown(headings, speeds)}\n\n{markdown(('', 'time'), overheads)}"
 
 
 def draw(record: Record) -> Any:
@@ -139,7 +134,7 @@ def draw(record: Record) -> Any:
     for series in _SERIES:
         if speeds := sorted(_speeds(record, series).items()):
             panel.plot(*zip(*speeds, strict=True), "o-", label=series)
-    panel.axhline(_LEAST_SPEED, color=plots.GREY, ls=":", label=f"target: {_LEAST_SPEED}")
+    panel.axhline(1, color=plots.GREY, ls=":")
     plots.size_axis(panel, record.distinct("n"))
     panel.set_ylabel("speed ÷ NumPy's")
     panel.set_ylim(bottom=min(0.5, 0.9 * panel.dataLim.y0), top=max(2.0, 1.2 * panel.dataLim.y1))
