@@ -19,6 +19,7 @@ from hetmm.planning.profiles import Profile
 
 _PROFILE = RESULTS / "tuning" / "profile.json"  # of the machine that the results are from
 _PEER_COLOURS = {
+    "PyTorch pinned": plots.SKY,
     "cuBLASXt": plots.GREEN,
     "CuPy": plots.ORANGE,
     "PyTorch": plots.RED,
@@ -54,8 +55,8 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
             panel.annotate(f"{ratio:.1f}×", (n, rate), **place)
     for name, colour in _PEER_COLOURS.items():
         rates = {n: squares[n]["peers"].get(name, {}).get("teraflops") for n in sizes}
-        timed = [n for n in sizes if rates[n]]
-        panel.plot(timed, [rates[n] for n in timed], "o-", color=colour, label=name)
+        if timed := [n for n in sizes if rates[n]]:
+            panel.plot(timed, [rates[n] for n in timed], "o-", color=colour, label=name)
     plots.size_axis(panel, sizes)
     panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.2 * sizes[-1]))
     plots.log_scale(panel.yaxis)

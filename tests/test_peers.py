@@ -4,10 +4,9 @@ import json
 
 from experiments.peers import __main__ as benchmark
 from experiments.peers.cases import all_cases
-from experiments.peers.cublasxt import sweep_tiles
 from experiments.peers.libraries import time_numpy
+from experiments.peers.sweep import sweep
 from experiments.stopwatch import Missing
-from hetmm.tuning.benchmark import Shape
 
 
 def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, monkeypatch, capsys):
@@ -38,7 +37,6 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
     assert cases["gram"]["baseline"] == "NumPy"
 
 
-def test_tile_sweep_finds_the_peak_and_stops_beyond_it():
+def test_a_sweep_finds_the_peak_and_stops_beyond_it():
     seconds = {1024: 9.0, 2048: 3.0, 4096: 2.0, 8192: 2.2, 16384: 4.0}
-    sweep = sweep_tiles(Shape(32768, 32768, 32768), seconds.get)
-    assert list(sweep) == [8192, 16384, 4096, 2048]
+    assert list(sweep(list(seconds), 8000, seconds.get)) == [8192, 16384, 4096, 2048]

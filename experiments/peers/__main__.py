@@ -1,10 +1,11 @@
-"""Time hetmm beside NumPy, the CuPy and PyTorch round trips, and cuBLASXt.
+"""Time hetmm beside a pinned PyTorch pipeline, cuBLASXt, CuPy and PyTorch round trips, and NumPy.
 
 Time is wall clock from host arrays in to a host array out. All share the same arrays in
 one process; each is warmed up, the median run counts, and every answer is checked against float64.
 
     python -m experiments.peers --json peers.json
     python -m experiments.peers --cases 'square-*' gram --no-peers
+    python -m experiments.peers --cases 'float64-*' --peers 'PyTorch pinned' NumPy
     python -m experiments.peers --scale 0.03 --devices 0 --no-cpu
 """
 
@@ -49,25 +50,28 @@ def main(argv: Sequence[str]) -> int:
             for case in group:
                 timing = outcome(shape, time_hetmm, case, product, stopwatch, scheduler, options)
                 results.add_case(case.name, timing)
-            if arguments.peers:
-                _time_peers(group, product, stopwatch, results)
+            _time_peers(group, arguments.peers, product, stopwatch, results)
             del product  # before the next one is allocated
     show("", results.table())
     return 0 if results.hetmm_was_right() else 1
 
 
 def _time_peers(
-    cases: Sequence[Case], product: CheckedProduct, stopwatch: Stopwatch, results: Results
+    cases: Sequence[Case],
+    chosen: Sequence[str],
+    product: CheckedProduct,
+    stopwatch: Stopwatch,
+    results: Results,
 ) -> None:
     shape = product.shape
     baselines = {case.against for case in cases}
-    if BEST_PEER in baselines:
-        for name, time_peer in PEERS.items():
+    for name, time_peer in PEERS.items():
+        if name in chosen and BEST_PEER in baselines:
             best = results.best_peer(shape)
             best_seconds = best[1].seconds if best else math.inf
             impatient = Stopwatch(stopwatch.repeats, _HOPELESS * best_seconds)
             results.add_peer(name, outcome(shape, time_peer, product, impatient))
-    if RESIDENT in baselines:
+    if RESIDENT in chosen and RESIDENT in baselines:
         results.add_peer(RESIDENT, outcome(shape, time_resident, product, stopwatch))
 
 
@@ -85,7 +89,18 @@ def _parser() -> Parser:
     parser.add_argument(
         "--repeats", type=positive_number, default=5, help="timed runs (default: 5)"
     )
-    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time hetmm alone")
+    peers = [*PEERS, RESIDENT]
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=peers,
+        default=peers,
+        metavar="NAME",
+        help=f"time only these (default: all) among {', '.join(map(repr, peers))}",
+    )
+    parser.add_argument(
+        "--no-peers", dest="peers", action="store_const", const=[], help="time hetmm alone"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
     add_scheduler_flags(parser)
     return parser

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import ctypes.util
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -15,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from experiments.peers.sweep import Refused, time_at_best
 from experiments.stopwatch import Missing, Stopwatch, Timing
-from hetmm.tuning.benchmark import CheckedProduct, Shape
+from hetmm.tuning.benchmark import CheckedProduct
 
 _TILES = (1024, 2048, 4096, 8192, 16384)
-_PAST_THE_PEAK = 1.15  # a tile this much slower than the best ends the search in its direction
-_BRIEF_SECONDS = 0.5  # a shorter run is cheap to repeat, and is swayed by a new handle's set-up
 
 _NO_TRANSPOSE = c_int(0)
 _LOWER_TRIANGLE = c_int(0)
@@ -32,39 +30,16 @@ _ROUTINES: dict[str, tuple[str, str, Any]] = {
 
 
 def time_cublasxt(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
-    with ExitStack() as stack:
-        calls: dict[int, Callable[[], np.ndarray]] = {}
-
-        def try_tile(tile: int) -> float:
-            first = not calls
-            handle = stack.enter_context(closing(_Handle(tile)))
-            calls[tile] = functools.partial(handle.multiply, product)
-            trial = Stopwatch(repeats=2, hopeless_seconds=_BRIEF_SECONDS)
-            try:
-                return min(trial.time(product, calls[tile], warm_up=first).runs)
-            except _StatusError:
-                return math.inf
-
-        sweep = sweep_tiles(product.shape, try_tile)
-        best = min(sweep, key=sweep.__getitem__)
-        timing = stopwatch.time(product, calls[best], warm_up=False)
-    tried = {tile: seconds if seconds < math.inf else None for tile, seconds in sweep.items()}
-    return timing.noting(f"tile {best} of {sorted(sweep)}", tile=best, seconds_by_tile=tried)
-
-
-def sweep_tiles(shape: Shape, seconds_with: Callable[[int], float]) -> dict[int, float]:
-    """Seconds by tile size, from the likeliest one upwards and downwards until past the peak."""
+    shape = product.shape
     _, middle, longest = sorted((shape.m, shape.n, shape.k))
     tiles = [tile for tile in _TILES if tile <= longest] or [_TILES[0]]
-    likeliest = min(tiles, key=lambda tile: abs(tile - min(middle // 2, 8192)))
-    start = tiles.index(likeliest)
-    sweep = {likeliest: seconds_with(likeliest)}
-    for direction in (tiles[start + 1 :], tiles[:start][::-1]):
-        for tile in direction:
-            sweep[tile] = seconds_with(tile)
-            if sweep[tile] > _PAST_THE_PEAK * min(sweep.values()):
-                break
-    return sweep
+    with ExitStack() as stack:
+
+        def prepare(tile: int) -> Callable[[], np.ndarray]:
+            handle = stack.enter_context(closing(_Handle(tile)))
+            return functools.partial(handle.multiply, product)
+
+        return time_at_best(product, stopwatch, "tile", tiles, min(middle // 2, 8192), prepare)
 
 
 def version() -> str | None:
@@ -75,10 +50,6 @@ def version() -> str | None:
     for which, part in enumerate(parts):
         _call("cublasGetProperty", c_int(which), byref(part))
     return ".".join(str(part.value) for part in parts)
-
-
-class _StatusError(RuntimeError):
-    """A cuBLAS function returned something other than success."""
 
 
 class _Handle:
@@ -116,7 +87,7 @@ def _call(function: str, *arguments: Any) -> None:
     """Call into cuBLAS. No prototypes are declared, so every argument must be a ctypes value."""
     status = getattr(_library(), function)(*arguments)
     if status != 0:
-        raise _StatusError(f"{function} returned status {status}")
+        raise Refused(f"{function} returned status {status}")
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from experiments.peers.cublasxt import time_cublasxt
+from experiments.peers.pinned import time_pipeline
 from experiments.stopwatch import Missing, Skipped, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 
@@ -50,6 +51,11 @@ def time_torch(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
         return stopwatch.time(product, round_trip)
 
 
+def time_torch_pinned(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
+    with torch_session() as torch:
+        return time_pipeline(torch, product, stopwatch)
+
+
 def time_resident(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     """cuBLAS with its operands already on the GPU, and its result left there. Not a peer."""
 
@@ -74,6 +80,7 @@ def time_resident(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
 
 # Likeliest winner first, so that the others can be dropped after one run.
 PEERS: dict[str, Callable[[CheckedProduct, Stopwatch], Timing]] = {
+    "PyTorch pinned": time_torch_pinned,
     "cuBLASXt": time_cublasxt,
     "CuPy": time_cupy,
     "PyTorch": time_torch,
@@ -118,7 +125,7 @@ def cupy_session() -> Iterator[Any]:
 
 @contextmanager
 def torch_session() -> Iterator[Any]:
-    """PyTorch with TF32 off. Its cache is emptied afterwards."""
+    """PyTorch with TF32 off. Its caches are emptied afterwards."""
     torch = _imported("torch")
     if not torch.cuda.is_available():
         raise Missing("PyTorch sees no CUDA device")
@@ -127,3 +134,4 @@ def torch_session() -> Iterator[Any]:
         yield torch
     finally:
         torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # unpins; it is there from 2.5, with no public name in 2.11
