@@ -13,6 +13,10 @@ import numpy as np
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
+_BRIEF_SECONDS = 0.01  # one run shorter than this says little: a thread's waking can double it
+_MOST_RUNS = 40
+_RUNS_TO_JUDGE = 5  # before a library is found hopeless beside a brief call
+
 
 class Missing(Exception):
     """The library is not installed, or has no hardware to run on."""
@@ -73,10 +77,16 @@ class Timing:
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Times `repeats` runs, but stops early while all of them took over `hopeless_seconds`."""
+    """Times `repeats` runs, and goes on up to 40 until they add up to `least_seconds`.
+
+    It stops early if all of them took over `hopeless_seconds`. After the warm-up, a brief call has
+    `brief_warm_ups` more, whose answers are checked like the rest.
+    """
 
     repeats: int
     hopeless_seconds: float = math.inf
+    least_seconds: float = 0.0
+    brief_warm_ups: int = 0
 
     def time(
         self,
@@ -88,14 +98,23 @@ class Stopwatch:
     ) -> Timing:
         warm_up_seconds, worst = product.attempt(multiply, fetch) if warm_up else (None, 0.0)
         runs: list[float] = []
-        while len(runs) < self.repeats:
+        warm_ups_left = self.brief_warm_ups
+        while not self._has_enough(runs):
             seconds, error = product.attempt(multiply, fetch)
-            runs.append(seconds)
             worst = max(worst, error)
-            if min(runs) > self.hopeless_seconds:
-                break
+            if warm_ups_left and not runs and seconds < _BRIEF_SECONDS:
+                warm_ups_left -= 1
+            else:
+                runs.append(seconds)
         status = "ok" if worst <= product.shape.tolerance else "wrong"
         return Timing(product.shape, status, tuple(runs), worst, warm_up_seconds)
+
+    def _has_enough(self, runs: list[float]) -> bool:
+        fewest = _RUNS_TO_JUDGE if self.hopeless_seconds < _BRIEF_SECONDS else 1
+        if len(runs) >= fewest and min(runs) > self.hopeless_seconds:
+            return True
+        long_enough = sum(runs) >= self.least_seconds or len(runs) >= _MOST_RUNS
+        return len(runs) >= self.repeats and long_enough
 
 
 def outcome(shape: Shape, measure: Callable[..., Timing], *arguments: Any) -> Timing:

@@ -1,12 +1,31 @@
 """The peer benchmark, shrunk until it runs anywhere."""
 
 import json
+from types import SimpleNamespace
+
+import pytest
 
 from experiments.peers import __main__ as benchmark
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
 from experiments.peers.sweep import sweep
-from experiments.stopwatch import Missing
+from experiments.stopwatch import Missing, Stopwatch
+from hetmm.tuning.benchmark import Shape
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr(benchmark, "_LEAST_SECONDS", 0)
+    for module in ("libraries", "ours"):
+        monkeypatch.setattr(f"experiments.peers.{module}.let_blas_rest", lambda: None)
+
+
+def scripted(seconds, errors=()):
+    """A product whose attempts take these times, the last of them for ever, with these errors."""
+    times, errors = iter(seconds), iter(errors)
+    return SimpleNamespace(
+        shape=Shape(8, 8, 8), attempt=lambda *_: (next(times, seconds[-1]), next(errors, 0.0))
+    )
 
 
 def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, monkeypatch, capsys):
@@ -40,3 +59,25 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
 def test_a_sweep_finds_the_peak_and_stops_beyond_it():
     seconds = {1024: 9.0, 2048: 3.0, 4096: 2.0, 8192: 2.2, 16384: 4.0}
     assert list(sweep(list(seconds), 8000, seconds.get)) == [8192, 16384, 4096, 2048]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "hopeless_seconds", "runs"),
+    [
+        ([9, 1], 2, (1,) * 5),
+        ([9, 3], 2, (3,)),
+        ([9, 0.04], 2, (0.04,) * 8),
+        ([9, 4e-4, 3e-4, 2e-4, 1e-4], 2, (1e-4,) * 40),
+        ([9, 0.02, 1e-4], 2e-4, (0.02,) + (1e-4,) * 39),
+        ([9, 3e-4], 2e-4, (3e-4,) * 5),
+    ],
+    ids=["long", "long and hopeless", "middling", "brief", "one noisy run", "brief and hopeless"],
+)
+def test_the_runs_that_count(seconds, hopeless_seconds, runs):
+    stopwatch = Stopwatch(5, hopeless_seconds, least_seconds=0.3, brief_warm_ups=3)
+    assert stopwatch.time(scripted(seconds), None).runs == runs
+
+
+def test_a_wrong_answer_counts_in_a_run_that_does_not():
+    timing = Stopwatch(5, brief_warm_ups=3).time(scripted([1e-4], errors=[0, 0, 1]), None)
+    assert timing.status == "wrong"

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import hetmm
@@ -27,7 +28,9 @@ from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 from hetmm.tuning.output import show
 
-_HOPELESS = 1.5  # a peer this many times slower than the best so far is not repeated
+_HOPELESS = 1.5  # a peer this many times slower than the best so far is dropped early
+_LEAST_SECONDS = 0.3
+_BRIEF_WARM_UPS = 3
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,7 +43,9 @@ def main(argv: Sequence[str]) -> int:
         parser.error(str(error))
 
     results = Results(cases, parser.command(argv), arguments.json)
-    stopwatch = Stopwatch(arguments.repeats)
+    stopwatch = Stopwatch(
+        arguments.repeats, least_seconds=_LEAST_SECONDS, brief_warm_ups=_BRIEF_WARM_UPS
+    )
     options = scheduler_options(arguments)
     with hetmm.Scheduler(**options) as scheduler:
         for shape in dict.fromkeys(case.shape for case in cases):
@@ -69,7 +74,7 @@ def _time_peers(
         if name in chosen and BEST_PEER in baselines:
             best = results.best_peer(shape)
             best_seconds = best[1].seconds if best else math.inf
-            impatient = Stopwatch(stopwatch.repeats, _HOPELESS * best_seconds)
+            impatient = replace(stopwatch, hopeless_seconds=_HOPELESS * best_seconds)
             results.add_peer(name, outcome(shape, time_peer, product, impatient))
     if RESIDENT in chosen and RESIDENT in baselines:
         results.add_peer(RESIDENT, outcome(shape, time_resident, product, stopwatch))
@@ -87,7 +92,10 @@ def _parser() -> Parser:
     )
     parser.add_argument("--scale", type=float, default=1.0, help="multiply every size by this")
     parser.add_argument(
-        "--repeats", type=positive_number, default=5, help="timed runs (default: 5)"
+        "--repeats",
+        type=positive_number,
+        default=5,
+        help=f"timed runs (default: 5); brief calls get up to 40, or {_LEAST_SECONDS} s of them",
     )
     peers = [*PEERS, RESIDENT]
     parser.add_argument(

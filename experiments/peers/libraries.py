@@ -78,7 +78,7 @@ def time_resident(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
         return time_on(torch)
 
 
-# Likeliest winner first, so that the others can be dropped after one run.
+# Likeliest winner first, so that the others can be dropped early.
 PEERS: dict[str, Callable[[CheckedProduct, Stopwatch], Timing]] = {
     "PyTorch pinned": time_torch_pinned,
     "cuBLASXt": time_cublasxt,

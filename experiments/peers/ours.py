@@ -9,7 +9,7 @@ from typing import Any
 import hetmm
 from experiments.peers.cases import Case
 from experiments.stopwatch import Stopwatch, Timing
-from hetmm.tuning.benchmark import CheckedProduct
+from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 from hetmm.tuning.output import format_engines
 from hetmm.units import format_bytes
 
@@ -40,6 +40,8 @@ def time_hetmm(
             product, lambda: scheduler.matmul(a, product.b, out=out, precision=case.precision)
         )
         report = scheduler.report
+    if any(engine.kind == "blas" and engine.flops for engine in report.engines):
+        let_blas_rest()
 
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
     return timing.noting(
