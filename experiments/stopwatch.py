@@ -23,7 +23,7 @@ class Missing(Exception):
 
 
 class Skipped(Exception):
-    """The library would take too long to be worth the wait."""
+    """The library has no such product, or would take too long to be worth the wait."""
 
 
 @dataclass(frozen=True)

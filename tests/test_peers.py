@@ -10,7 +10,7 @@ from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
 from experiments.peers.sweep import sweep
 from experiments.stopwatch import Missing, Stopwatch
-from hetmm.tuning.benchmark import Shape
+from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,28 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
         assert any(engine["kind"] == "opencl" and engine["launches"] for engine in engines)
     statuses = {name: peer["status"] for name, peer in cases["gram"]["peers"].items()}
     assert statuses == {"absent": "missing", "broken": "failed", "idle": "wrong", "NumPy": "ok"}
-    assert cases["gram"]["baseline"] == "NumPy"
+    assert cases["gram"]["baseline"] == cases["float16-8192"]["baseline"] == "NumPy"
+    assert cases["float16-8192"]["peers"]["idle"]["status"] == "wrong"
+    assert list(cases["forced-256"]["peers"]) == ["absent", "broken", "idle"]
+    assert cases["twice-2048"]["baseline"] == "square-2048"
+
+
+@pytest.mark.parametrize(("flags", "timed"), [("--peers NumPy", ["NumPy"]), ("--no-peers", [])])
+def test_only_the_chosen_peers_run_and_no_device_is_no_failure(flags, timed, tmp_path):
+    path = tmp_path / "peers.json"
+    flags += " --cases twice-2048 --scale 0.008 --devices none"
+    assert benchmark.main([*flags.split(), "--json", str(path)]) == 0
+    square, twice = json.loads(path.read_text())["cases"]
+    assert list(square["peers"]) == timed
+    assert twice["hetmm"]["status"] == "missing"
+
+
+def test_float16_may_be_rounded_once_but_not_summed_as_it_is():
+    product = CheckedProduct.gaussian(Shape(8, 8, 4096, "float16"))
+    terms = product.a.T[:, :, None].astype("float32") * product.b[:, None, :]
+    rounded_once = product.error(terms.sum(axis=0).astype("float16"))
+    summed_narrow = product.error(terms.astype("float16").cumsum(axis=0)[-1])
+    assert rounded_once < product.shape.tolerance < summed_narrow
 
 
 def test_a_sweep_finds_the_peak_and_stops_beyond_it():

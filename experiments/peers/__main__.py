@@ -19,7 +19,7 @@ from pathlib import Path
 
 import hetmm
 from experiments.command import Parser
-from experiments.peers.cases import BEST_PEER, RESIDENT, Case, all_cases, select
+from experiments.peers.cases import RESIDENT, Case, all_cases, select
 from experiments.peers.libraries import PEERS, time_resident
 from experiments.peers.ours import time_hetmm
 from experiments.peers.results import Results
@@ -68,16 +68,13 @@ def _time_peers(
     stopwatch: Stopwatch,
     results: Results,
 ) -> None:
-    shape = product.shape
-    baselines = {case.against for case in cases}
-    for name, time_peer in PEERS.items():
-        if name in chosen and BEST_PEER in baselines:
-            best = results.best_peer(shape)
-            best_seconds = best[1].seconds if best else math.inf
-            impatient = replace(stopwatch, hopeless_seconds=_HOPELESS * best_seconds)
-            results.add_peer(name, outcome(shape, time_peer, product, impatient))
-    if RESIDENT in chosen and RESIDENT in baselines:
-        results.add_peer(RESIDENT, outcome(shape, time_resident, product, stopwatch))
+    for name, time_peer in {**PEERS, RESIDENT: time_resident}.items():
+        compared = [case for case in cases if case.is_compared_with(name)]
+        if name in chosen and compared:
+            bests = map(results.best_peer, compared)
+            to_beat = max(best[1].seconds if best else math.inf for best in bests)
+            impatient = replace(stopwatch, hopeless_seconds=_HOPELESS * to_beat)
+            results.add_peer(name, outcome(product.shape, time_peer, product, impatient))
 
 
 def _parser() -> Parser:

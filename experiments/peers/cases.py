@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from typing import Any
 
 from hetmm.tuning.benchmark import Shape
 
 BEST_PEER = "best peer"
+BEST_GPU_PEER = "best GPU peer"
 RESIDENT = "cuBLAS resident"
+NUMPY = "NumPy"
 
 
 @dataclass(frozen=True)
 class Case:
-    """One way to call hetmm on one shape.
-
-    `against` is BEST_PEER, RESIDENT or another case's name.
-    """
+    """One way to call hetmm on one shape."""
 
     name: str
     shape: Shape
     against: str | None = None
+    """BEST_PEER, BEST_GPU_PEER, RESIDENT or another case's name."""
     out: bool = True
     pinned: bool = False
     keep: bool = False
     precision: str | None = None
-    memory_limit: int | None = None
+    twice: bool = False
+    """The first device is named twice, which makes two engines."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For the scheduler, over those of the command line."""
+
+    def is_compared_with(self, peer: str) -> bool:
+        if peer == RESIDENT:
+            return self.against == RESIDENT
+        return self.against == BEST_PEER or (self.against == BEST_GPU_PEER and peer != NUMPY)
 
 
 def all_cases(scale: float) -> list[Case]:
@@ -39,12 +48,14 @@ def all_cases(scale: float) -> list[Case]:
         n = size(full) + more
         return Shape(n, n, n, dtype)
 
-    squares = (2048, 4096, 8192, 16384, 32768)
+    squares = (1024, 2048, 4096, 8192, 16384, 32768)
     tall = Shape(size(262144), size(4096), size(1024))
     gram = Shape(size(1024), size(1024), size(1048576), gram=True)
     thin = Shape(size(32768), size(64), size(32768))
     limit = max(2**20, round(2**31 * scale**2))
+    both = {"k1": 0, "use_cpu": False}
     return [
+        Case("forced-256", square(256), BEST_GPU_PEER, options={"use_cpu": False}),
         *(Case(f"square-{n}", square(n), BEST_PEER) for n in squares),
         Case("odd-16383", square(16384, -1), "square-16384"),
         Case("odd-16385", square(16384, +1), "square-16384"),
@@ -56,8 +67,14 @@ def all_cases(scale: float) -> list[Case]:
         Case("pinned-16384", square(16384), RESIDENT, pinned=True),
         Case("no-keep", thin),
         Case("keep", thin, "no-keep", keep=True),
-        Case("float64-16384", square(16384, dtype="float64"), BEST_PEER),
-        Case("limited-32768", square(32768), "square-32768", memory_limit=limit),
+        *(Case(f"float64-{n}", square(n, dtype="float64"), BEST_PEER) for n in squares),
+        *(Case(f"float16-{n}", square(n, dtype="float16"), BEST_PEER) for n in (8192, 16384)),
+        Case("limited-32768", square(32768), "square-32768", options={"memory_limit": limit}),
+        *(Case(f"twice-{n}", square(n), f"square-{n}", twice=True) for n in (2048, 4096)),
+        *(
+            Case(f"shared-{n}", square(n), f"square-{n}", twice=True, options=both)
+            for n in (2048, 4096)
+        ),
     ]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from experiments.peers.sweep import Refused, time_at_best
-from experiments.stopwatch import Missing, Stopwatch, Timing
+from experiments.stopwatch import Missing, Skipped, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct
 
 _TILES = (1024, 2048, 4096, 8192, 16384)
@@ -31,6 +31,8 @@ _ROUTINES: dict[str, tuple[str, str, Any]] = {
 
 def time_cublasxt(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     shape = product.shape
+    if shape.dtype not in _ROUTINES:
+        raise Skipped(f"cuBLASXt has no {shape.dtype}")
     _, middle, longest = sorted((shape.m, shape.n, shape.k))
     tiles = [tile for tile in _TILES if tile <= longest] or [_TILES[0]]
     with ExitStack() as stack:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from experiments.peers.cases import NUMPY
 from experiments.peers.cublasxt import time_cublasxt
 from experiments.peers.pinned import time_pipeline
 from experiments.stopwatch import Missing, Skipped, Stopwatch, Timing
@@ -84,13 +85,14 @@ PEERS: dict[str, Callable[[CheckedProduct, Stopwatch], Timing]] = {
     "cuBLASXt": time_cublasxt,
     "CuPy": time_cupy,
     "PyTorch": time_torch,
-    "NumPy": time_numpy,
+    NUMPY: time_numpy,
 }
 
 
 def _numpy_rate(product: CheckedProduct) -> float:
     """FLOP/s on a corner of the product: the better of two runs."""
-    a, b = product.a[:2048, :2048], product.b[:2048, :2048]
+    edge = 128 if product.shape.dtype == "float16" else 2048  # NumPy has no BLAS for float16
+    a, b = product.a[:edge, :edge], product.b[:edge, :edge]
     runs = []
     for _ in range(2):
         start = time.perf_counter()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import hetmm
 from experiments.peers.cases import Case
-from experiments.stopwatch import Stopwatch, Timing
+from experiments.stopwatch import Missing, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
+from hetmm.tuning.flags import device_indices
 from hetmm.tuning.output import format_engines
 from hetmm.units import format_bytes
 
@@ -21,11 +23,13 @@ def time_hetmm(
     scheduler: hetmm.Scheduler,
     options: dict[str, Any],
 ) -> Timing:
-    """Time `case` on `scheduler`, or on one like it where the case sets a memory limit."""
+    """Time `case` on `scheduler`, or on one like it where the case has options of its own."""
+    own = dict(case.options)
+    if case.twice:
+        own["devices"] = 2 * [_first_device(options)]
     with ExitStack() as stack:
-        if case.memory_limit is not None:
-            limited: dict[str, Any] = options | {"memory_limit": case.memory_limit}
-            scheduler = stack.enter_context(hetmm.Scheduler(**limited))
+        if own:
+            scheduler = stack.enter_context(hetmm.Scheduler(**(options | own)))
         scheduler.warm()
         if case.pinned:
             product = product.copied_to(
@@ -48,3 +52,16 @@ def time_hetmm(
         f"{format_engines(report)}; {format_bytes(uploaded)} up",
         last_report=asdict(report),
     )
+
+
+def _first_device(options: dict[str, Any]) -> int:
+    """Of those that a scheduler with these options uses."""
+    if "devices" in options:
+        chosen = options["devices"]
+    elif "HETMM_DEVICES" in os.environ:
+        chosen = device_indices(os.environ["HETMM_DEVICES"].strip())
+    else:
+        chosen = [x.index for x in hetmm.devices() if x.kind != "cpu" and not x.simulated]
+    if not chosen:
+        raise Missing("there is no GPU; name another OpenCL device with --devices")
+    return chosen[0]

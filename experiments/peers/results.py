@@ -12,11 +12,11 @@ from typing import Any
 from rich.table import Table
 
 from experiments import machine
-from experiments.peers.cases import BEST_PEER, RESIDENT, Case
+from experiments.peers.cases import Case
 from experiments.stopwatch import Timing
+from hetmm import units
 from hetmm.tuning.benchmark import Shape
 from hetmm.tuning.output import table
-from hetmm.units import format_teraflops
 
 
 class Results:
@@ -38,40 +38,40 @@ class Results:
         self._peers[timing.shape][name] = timing
         self._announce(name, timing)
 
-    def best_peer(self, shape: Shape) -> tuple[str, Timing] | None:
-        peers = [
-            (name, timing)
-            for name, timing in self._peers[shape].items()
-            if name != RESIDENT and timing.status == "ok"
-        ]
+    def best_peer(self, case: Case) -> tuple[str, Timing] | None:
+        peers = [peer for peer in self._peers_of(case).items() if peer[1].status == "ok"]
         return min(peers, key=lambda peer: peer[1].seconds, default=None)
 
     def hetmm_was_right(self) -> bool:
-        return all(timing.status == "ok" for timing in self._ours.values())
+        return all(timing.status in ("ok", "missing") for timing in self._ours.values())
 
     def table(self) -> Table:
-        headings = ("case", "TFLOP/s", "error", "against", "TFLOP/s", "error", "ratio")
-        result = table(*headings, text=("case", "against"))
+        figures = ("time", "TFLOP/s", "error")
+        result = table("case", *figures, "against", *figures, "ratio", text=("case", "against"))
         for case in self._cases:
-            cells = [case.name, *_rate_and_error(self._ours[case.name])]
+            cells = [case.name, *_figures(self._ours[case.name])]
             if comparison := self._comparison(case):
                 name, baseline, ratio = comparison
-                cells += [name, *_rate_and_error(baseline), f"{ratio:.2f}"]
+                cells += [name, *_figures(baseline), f"{ratio:.2f}"]
             result.add_row(*cells)
         return result
 
     def _comparison(self, case: Case) -> tuple[str, Timing, float] | None:
         """What the case is held against, and the ratio of their rates, if both were right."""
-        candidates = self._ours | self._peers[case.shape]
-        name = case.against
-        if name == BEST_PEER and (best := self.best_peer(case.shape)):
-            name = best[0]
-        if name not in candidates:
+        if case.against in self._ours:
+            name, baseline = case.against, self._ours[case.against]
+        elif best := self.best_peer(case):
+            name, baseline = best
+        else:
             return None
-        ours, baseline = self._ours[case.name], candidates[name]
+        ours = self._ours[case.name]
         if ours.status != "ok" or baseline.status != "ok":
             return None
         return name, baseline, ours.teraflops / baseline.teraflops
+
+    def _peers_of(self, case: Case) -> dict[str, Timing]:
+        timings = self._peers[case.shape]
+        return {name: timing for name, timing in timings.items() if case.is_compared_with(name)}
 
     def _announce(self, name: str, timing: Timing) -> None:
         print(f"  {name:<20}{timing}", flush=True)
@@ -90,17 +90,17 @@ class Results:
 
     def _as_json(self, case: Case) -> dict[str, Any]:
         baseline, _, ratio = self._comparison(case) or (None, None, None)
-        peers = self._peers[case.shape] if case.against in (BEST_PEER, RESIDENT) else {}
         return {
             **asdict(case),
             "baseline": baseline,
             "ratio": ratio,
             "hetmm": self._ours[case.name].as_json(),
-            "peers": {name: timing.as_json() for name, timing in peers.items()},
+            "peers": {name: timing.as_json() for name, timing in self._peers_of(case).items()},
         }
 
 
-def _rate_and_error(timing: Timing) -> tuple[str, str]:
+def _figures(timing: Timing) -> tuple[str, str, str]:
     if timing.status != "ok":
-        return timing.status, ""
-    return format_teraflops(timing.shape.flops, timing.seconds), f"{timing.error:.1e}"
+        return timing.status, "", ""
+    rate = units.format_teraflops(timing.shape.flops, timing.seconds)
+    return units.seconds(timing.seconds), rate, f"{timing.error:.1e}"

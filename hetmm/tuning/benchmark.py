@@ -20,7 +20,7 @@ _BAND_ENTRIES = 1 << 21
 _SAMPLES = 24
 _PAGE_BYTES = 4096
 # Finite, so that a library which multiplies the old output by beta = 0 is not failed for it.
-_POISON = 1e30
+_POISON = {"float16": 6e4, "float32": 1e30, "float64": 1e30}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Shape:
         """A relative error that any summation order meets, and TF32 or a wrong tile does not."""
         # A Gram matrix's diagonal sums terms of one sign, whose errors cancel less.
         slack = 32 if self.gram else 4
-        return slack * math.sqrt(self.k) * float(np.finfo(self.dtype).eps)
+        summing = slack * math.sqrt(self.k) * np.finfo(np.promote_types(self.dtype, "float32")).eps
+        return float(max(summing, 2 * np.finfo(self.dtype).eps))  # float16 is rounded at the end
 
     def __str__(self) -> str:
         return f"{self.m}×{self.n}×{self.k}"
@@ -88,7 +89,7 @@ class CheckedProduct:
 
         `fetch` brings the answer to the host, off the clock.
         """
-        _in_threads(lambda band: self.out[band].fill(_POISON), _bands(self.out))
+        _in_threads(lambda band: self.out[band].fill(_POISON[self.shape.dtype]), _bands(self.out))
         start = time.perf_counter()
         answer = multiply()
         seconds = time.perf_counter() - start
@@ -96,7 +97,8 @@ class CheckedProduct:
 
     def error(self, c: np.ndarray) -> float:
         """The relative Frobenius error on the sample; inf if any entry is NaN or unwritten."""
-        if not all(_in_threads(lambda band: c[band].max() < _POISON / 2, _bands(c))):
+        limit = _POISON[self.shape.dtype] / 2
+        if not all(_in_threads(lambda band: c[band].max() < limit, _bands(c))):
             return math.inf
         difference = _joined(c[self.rows], c[:, self.columns]) - self.expected
         # Not `linalg.norm`: it would wake BLAS's threads, which then spin into the next timing.
@@ -133,7 +135,7 @@ def _gaussian(rows: int, columns: int, dtype: str, seed: int) -> np.ndarray:
 
     def fill(band: slice) -> None:
         random = np.random.default_rng([seed, band.start])
-        random.standard_normal(dtype=matrix.dtype, out=matrix[band])
+        matrix[band] = random.standard_normal(matrix[band].shape, np.promote_types(dtype, "f4"))
 
     _in_threads(fill, _bands(matrix))
     return matrix
