@@ -14,8 +14,8 @@ from typing import Any
 from experiments import plots
 from experiments.command import Parser
 from experiments.records import RESULTS
-from hetmm.planning import profile_files
-from hetmm.planning.profiles import Profile
+from hetmm.profiles import files
+from hetmm.profiles.schema import Profile
 
 _PROFILE = RESULTS / "tuning" / "profile.json"  # of the machine that the results are from
 _PEER_COLOURS = {
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")
     arguments = parser.parse_args(argv)
     record = json.loads(arguments.results.read_text(encoding="utf-8"))
-    plots.save(draw(record, profile_files.find(arguments.profile)), arguments.image)
+    plots.save(draw(record, files.find(arguments.profile)), arguments.image)
 
 
 if __name__ == "__main__":

@@ -29,14 +29,13 @@ if not __package__:  # run as a script
 from experiments import machine
 from experiments.command import Parser
 from experiments.stopwatch import Missing, Timing, outcome
-from hetmm.engines.opencl import kernels
-from hetmm.engines.opencl.kernels.contract import Layout, Panel
-from hetmm.host.extent import Extent
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, build, capability
+from hetmm.engines.opencl.kernels.trials import run
+from hetmm.profiles.kernels import candidates
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _RUNS = 5
 _RUN_SECONDS = 0.2
-_GAUSSIAN = Extent(smallest=1e-20, largest=10.0)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -50,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
 
     results, all_right = [], True
     for dtype in ("float32", "float64"):
-        ours = kernels.candidates(device, np.dtype(dtype), "high")
+        ours = list(candidates(capability(device), dtype, "high"))
         timers: dict[str, Callable[[CheckedProduct], Timing]] = {
             **{name: partial(time_kernel, queue, name) for name in ours},
             "cuBLAS": time_cublas,
@@ -77,21 +76,21 @@ def main(argv: Sequence[str]) -> int:
 
 
 def time_kernel(queue: cl.CommandQueue, name: str, product: CheckedProduct) -> Timing:
-    kernel = kernels.build(queue.context, name, product.a.dtype)
+    kernel = build(queue.context, name, product.a.dtype)
     n, panels, preparing = product.shape.n, [], []
     for matrix, rows_first in [(product.a, True), (product.b, False)]:
         layout = Layout(1, n, n, rows_first)
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, kernel.panel_bytes(layout))
-        panels.append(Panel(buffer, layout, _GAUSSIAN))
+        panels.append(Panel(buffer, layout))
         upload = _uploaded(queue, matrix)
-        kernel.prepare(queue, upload, panels[-1], ())  # allocation is lazy, so warm up
-        preparing += kernel.prepare(queue, upload, panels[-1], ())
+        run(queue, kernel.prepare(upload, panels[-1]))  # allocation is lazy, so warm up
+        preparing += run(queue, kernel.prepare(upload, panels[-1]))
         queue.finish()
     prepare_seconds = 1e-9 * sum(event.profile.end - event.profile.start for event in preparing)
 
     left, right = panels
     tile = _poisoned(queue, product)
-    launch = partial(kernel.multiply, queue, left, right, tile, (), accumulate=False, upper=False)
+    launch = partial(kernel.multiply(left, right, tile, accumulate=False, upper=False), queue, ())
     timing = _time(product, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, tile))
     return timing.noting(f"prepare {1e3 * prepare_seconds:.2f} ms", prepare_seconds=prepare_seconds)
 

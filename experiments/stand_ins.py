@@ -13,7 +13,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,12 @@ if not __package__:  # run as a script
 import hetmm
 from experiments.command import Parser
 from experiments.records import RESULTS
-from hetmm import hardware
-from hetmm.engines.protocol import Feed
+from hetmm.engines import hardware
+from hetmm.engines.protocol import Work
 from hetmm.host import processor
-from hetmm.host.hands import Hands
-from hetmm.planning.formats import PORTABLE
-from hetmm.planning.profiles import DeviceProfile, KernelProfile, Link, Profile, Rate
+from hetmm.host.copier import Copier
+from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.schema import DeviceProfile, KernelProfile, Link, Profile, Rate
 
 N = 2048
 UNIT_FLOPS_PER_SECOND = 0.5e9
@@ -81,26 +81,36 @@ class StandIn:
         self._speeds = case.speeds[index], case.later_speeds[index]
         self._change_seconds = UNIT_SECONDS / sum(case.speeds) / 2
 
-    def warm(self, dtype: np.dtype, kernel: str, warn: Callable[[str], None]) -> str:
+    def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         return kernel
 
-    def run(self, feed: Feed) -> None:
-        product, change = feed.product, time.perf_counter() + self._change_seconds
-        while task := feed.take():
+    def is_warm(self, work: Work) -> bool:
+        return True
+
+    def run(self, work: Work) -> None:
+        (product,), change = work.products, time.perf_counter() + self._change_seconds
+        for task in work.tasks():
+            if task is None:
+                time.sleep(1e-3)
+                continue
             due = time.perf_counter()
-            totals = {tile: np.zeros(tile.shape, product.dtype) for tile in task.tiles}
-            for step in task.steps(feed.blocking.depth):
+            totals = {tile: np.zeros(tile.shape, product.sink.dtype) for tile in task.tiles}
+            for step in task.steps(work.lane.blockings[0].depth):
                 for tile, total in totals.items():
-                    feed.check()
-                    left = product.left.stack.read(tile.items, tile.rows, step)
-                    right = product.right.stack.read(tile.items, tile.columns, step)
+                    work.check()
+                    left = product.left.read(tile.items, tile.rows, step)
+                    right = product.right.read(tile.items, tile.columns, step)
                     total += left @ right.swapaxes(1, 2)
                     flops = 2 * total.size * len(step)
                     due = self._finish_time(due, flops / UNIT_FLOPS_PER_SECOND, change)
                     time.sleep(max(0.0, due - time.perf_counter()))
-                    feed.meter.multiplied(flops)
+                    work.meter.multiplied(flops)
             for tile, total in totals.items():
-                feed.commit(tile, 0, total, Hands())
+                work.write(product.sink.write, tile, total, Copier())
+                work.committed(tile, tile.lines)
+
+    def can_repeat(self, signature: object) -> bool:
+        return False
 
     def tidy(self) -> None:
         pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,10 +13,6 @@ import numpy as np
 
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct, Shape
-
-_BRIEF_SECONDS = 0.01  # one run shorter than this says little: a thread's waking can double it
-_MOST_RUNS = 40
-_RUNS_TO_JUDGE = 5  # before a library is found hopeless beside a brief call
 
 
 class Missing(Exception):
@@ -77,16 +74,16 @@ class Timing:
 
 @dataclass(frozen=True)
 class Stopwatch:
-    """Times `repeats` runs, and goes on up to 40 until they add up to `least_seconds`.
+    """Times `repeats` runs, but stops early if all of them took over `hopeless_seconds`.
 
-    It stops early if all of them took over `hopeless_seconds`. After the warm-up, a brief call has
-    `brief_warm_ups` more, whose answers are checked like the rest.
+    Checking an answer takes milliseconds, in which a library's threads fall asleep and its caches
+    go cold. So a run repeats a brief call for `burst_seconds`, and counts its median. The answer
+    is checked after each run.
     """
 
     repeats: int
     hopeless_seconds: float = math.inf
-    least_seconds: float = 0.0
-    brief_warm_ups: int = 0
+    burst_seconds: float = 0.0
 
     def time(
         self,
@@ -96,25 +93,23 @@ class Stopwatch:
         fetch: Callable[[Any], np.ndarray] = np.asarray,
         warm_up: bool = True,
     ) -> Timing:
-        warm_up_seconds, worst = product.attempt(multiply, fetch) if warm_up else (None, 0.0)
         runs: list[float] = []
-        warm_ups_left = self.brief_warm_ups
-        while not self._has_enough(runs):
-            seconds, error = product.attempt(multiply, fetch)
-            worst = max(worst, error)
-            if warm_ups_left and not runs and seconds < _BRIEF_SECONDS:
-                warm_ups_left -= 1
-            else:
-                runs.append(seconds)
+
+        def burst() -> Any:
+            calls: list[float] = []
+            while not calls or sum(calls) < self.burst_seconds:
+                answer = None  # so that the call may reuse its memory
+                start = time.perf_counter()
+                answer = multiply()
+                calls.append(time.perf_counter() - start)
+            runs.append(statistics.median_low(calls))
+            return answer
+
+        warm_up_seconds, worst = product.attempt(multiply, fetch) if warm_up else (None, 0.0)
+        while len(runs) < self.repeats and not (runs and min(runs) > self.hopeless_seconds):
+            worst = max(worst, product.attempt(burst, fetch)[1])
         status = "ok" if worst <= product.shape.tolerance else "wrong"
         return Timing(product.shape, status, tuple(runs), worst, warm_up_seconds)
-
-    def _has_enough(self, runs: list[float]) -> bool:
-        fewest = _RUNS_TO_JUDGE if self.hopeless_seconds < _BRIEF_SECONDS else 1
-        if len(runs) >= fewest and min(runs) > self.hopeless_seconds:
-            return True
-        long_enough = sum(runs) >= self.least_seconds or len(runs) >= _MOST_RUNS
-        return len(runs) >= self.repeats and long_enough
 
 
 def outcome(shape: Shape, measure: Callable[..., Timing], *arguments: Any) -> Timing:

@@ -17,7 +17,7 @@ from typing import Any
 
 from experiments import plots
 from experiments.command import Parser
-from hetmm.engines.meter import ACTIVITIES
+from hetmm.engines.protocol import ACTIVITIES
 
 Span = tuple[float, float]
 """A start and a duration, in milliseconds."""

@@ -4,13 +4,12 @@ The names below are the public interface. Everything else is private, and may ch
 """
 
 from hetmm.batch import Batch
-from hetmm.device import Device
+from hetmm.engines.hardware import devices
 from hetmm.errors import DeviceError, DeviceWarning
-from hetmm.functions import configure, default_scheduler, empty, gemm, matmul, plan
-from hetmm.hardware import devices
 from hetmm.planning.plan import Plan
+from hetmm.profiles.schema import Device
 from hetmm.runtime.report import Report
-from hetmm.scheduler import Scheduler
+from hetmm.scheduler import Scheduler, configure, default_scheduler, empty, gemm, matmul, plan
 
 __version__ = "0.1.0"
 

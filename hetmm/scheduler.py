@@ -1,31 +1,30 @@
-"""The options, and the one path from a call to a result."""
+"""The public face: `Scheduler`, and the functions that use the default one."""
 
 from __future__ import annotations
 
-import time
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
+from time import perf_counter
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numpy import matmul, ndarray  # `np.name` is a slow lookup, since NumPy has a `__getattr__`
+from numpy import matmul as numpy_matmul
 
-from hetmm import hardware, options
-from hetmm.conductor import Conductor
-from hetmm.inventory import Allotment, Inventory
+from hetmm.engines import hardware
 from hetmm.operands import arguments, delegation
-from hetmm.operands.call import Call, summed_in
+from hetmm.operands.call import Call
+from hetmm.operands.delegation import plain_flops, plain_gemm
 from hetmm.operands.kept import Kept
 from hetmm.planning.plan import Plan
-from hetmm.planning.planner import Planner, Thresholds
-from hetmm.planning.shapes import Problem
-from hetmm.router import BRIEF_SECONDS, TINY_VOLUME
-from hetmm.runtime.recorder import Recorder
+from hetmm.runtime.options import PRECISIONS, Options, whole_number
 from hetmm.runtime.report import Report
-from hetmm.runtime.trace import Trace
+from hetmm.runtime.routing import BRIEF_SECONDS
+from hetmm.runtime.session import Session
+
+_VALID_PRECISIONS = (None, *PRECISIONS)
+_PLAIN_SCALARS = (float, int)
 
 
 class Scheduler:
@@ -71,52 +70,33 @@ class Scheduler:
         trace: str | PathLike[str] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._options = options.Options.checked(**given)
-        self._recorder = Recorder(Trace(self._options.trace) if self._options.trace else None)
-        self._conductor = self._new_conductor(None)
-        if self._options.devices:
-            _ = self._inventory.devices  # a wrong index is an error now, not in mid-job
+        self._session = Session(Options.checked(**given))
+        if self._session.options.devices:
+            _ = self._session.inventory.devices  # a wrong index is an error now, not in mid-job
 
     def matmul(self, a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
         """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
-        start, router = time.perf_counter(), self._conductor.router
-        if (
-            type(a) is type(b) is ndarray
-            and a.ndim == b.ndim == 2
-            and (dtype := a.dtype) is b.dtype
-            and (flops_per_term := delegation.BLAS_TYPES.get(dtype))
-            and (
-                (volume := a.size * b.shape[1]) < router.direct_volume
-                or (len(a), b.shape[1], len(b), dtype.name) in router.direct_shapes
-            )
-            and (
-                # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.
-                (volume < TINY_VOLUME and a.strides != b.strides[::-1])
-                or ((flags := a.flags).forc and flags.aligned and b.flags.forc)
-            )
-            and (
-                out is None
-                or (type(out) is ndarray and (out.base is None or delegation.is_simple_view(out)))
-            )
-            and (precision is None or precision in options.PRECISIONS)
-        ):
-            result = matmul(a, b, out)
-            seconds = time.perf_counter() - start
-            self._recorder.last.call = seconds, volume * flops_per_term
-            if seconds > BRIEF_SECONDS and volume >= TINY_VOLUME:
-                router.spent_on_blas(seconds)
-            return result
-
-        precision = self._precision(precision)
-        out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-        a, b = (np.asarray(x) if type(x) in (list, tuple) else x for x in (a, b))
-        if delegation.suits_numpy(a, b, out, TINY_VOLUME, router.direct_volume):
+        start, session = perf_counter(), self._session
+        rule = session.router.leaves_to_numpy
+        if (flops := plain_flops(a, b, out, rule)) and precision in _VALID_PRECISIONS:
+            result = numpy_matmul(a, b, out)
+        elif not flops and (signature := delegation.signature(a, b, out)):
+            return session.matmul(a, b, out, session.precision(precision), signature, start)
+        else:
+            precision = session.precision(precision)
+            out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+            a = np.asarray(a) if type(a) in (list, tuple) else a
+            b = np.asarray(b) if type(b) in (list, tuple) else b
+            if not delegation.suits_numpy(a, b, out, rule):
+                call = Call(a, b, out, empty=session.engines.empty)
+                session.perform(call, precision, start)
+                return out if out is not None else arguments.wrap(call.result, (a, b))
             result, flops = delegation.hand_over(a, b, out)
-            self._recorder.last.call = time.perf_counter() - start, flops
-            return result
-        call = Call.matmul(a, b, out, self._conductor.fleet.empty)
-        self._perform(call, precision, start)
-        return out if out is not None else arguments.wrap(call.c, (a, b))
+        seconds = perf_counter() - start
+        session.recorder.last.call = seconds, flops
+        if seconds > BRIEF_SECONDS:
+            session.router.spent_on_blas(seconds, flops)
+        return result
 
     def gemm(
         self,
@@ -132,8 +112,20 @@ class Scheduler:
 
         With `beta=0`, `c` is never read; with `alpha=0`, neither are `a` and `b`.
         """
-        start = time.perf_counter()
-        self._perform(Call.gemm(a, b, c, alpha, beta), self._precision(precision), start)
+        start, session = perf_counter(), self._session
+        if not (
+            (flops := plain_flops(a, b, c, session.router.leaves_to_numpy))
+            and type(alpha) in _PLAIN_SCALARS
+            and type(beta) in _PLAIN_SCALARS
+            and precision in _VALID_PRECISIONS
+            and plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
+        ):
+            session.perform(Call(a, b, c, (alpha, beta)), session.precision(precision), start)
+            return c
+        seconds = perf_counter() - start
+        session.recorder.last.call = seconds, flops
+        if seconds > BRIEF_SECONDS:
+            session.router.spent_on_blas(seconds, flops)
         return c
 
     def plan(
@@ -146,12 +138,8 @@ class Scheduler:
         precision: str | None = None,
     ) -> Plan:
         """How an m × k by k × n product would run once the devices are warm."""
-        sizes = [options.whole_number(x, name) for x, name in zip((m, n, k), "mnk", strict=True)]
-        problem = self._problem(sizes, dtype, precision)
-        if 0 in sizes:
-            return Plan(0.0, None)
-        blueprint = self._planner().plan(problem)
-        return Plan(blueprint.tiling.seconds, blueprint)
+        m, n, k = whole_number(m, "m"), whole_number(n, "n"), whole_number(k, "k")
+        return self._session.plan(m, n, k, dtype, precision)
 
     def keep(self, a: Any) -> Kept:
         """An operand whose blocks stay on the devices between calls, as far as memory allows.
@@ -162,24 +150,23 @@ class Scheduler:
             raise ValueError("this operand is already kept")
         if delegation.overrides_numpy(a):
             raise TypeError(f"a {type(a).__name__} has its own product: keep numpy.asarray(a)")
-        matrix = arguments.Argument.of(a)
+        matrix = arguments.Argument(a)
         if len(matrix.shape) != 2:
             raise ValueError(f"only a matrix can be kept, not shape {matrix.shape}")
-        return Kept(matrix.data, self._conductor.fleet.tidy)
+        return Kept(matrix.data, self._session.engines.tidy)
 
     @property
     def report(self) -> Report:
         """What this thread's last call did. It has no engines before the first."""
-        return self._recorder.report
+        return self._session.recorder.report
 
     def warm(self) -> None:
         """Start the devices now, rather than when they have proved worth it."""
-        if not hardware.forked:
-            self._conductor.start(self._problem([1, 1, 1], "float32", None))
+        self._session.start("float32")
 
     def close(self) -> None:
         """Let the devices and threads go. A later call would start them again."""
-        self._conductor.fleet.close()
+        self._session.close()
 
     def __enter__(self) -> Scheduler:
         return self
@@ -192,46 +179,84 @@ class Scheduler:
     ) -> None:
         self.close()
 
-    @property
-    def _inventory(self) -> Inventory:
-        return self._conductor.inventory
 
-    def _new_conductor(self, allotment: Allotment | None) -> Conductor:
-        conductor = Conductor(self._options, allotment)
-        weakref.finalize(self, conductor.fleet.close, cancel=True)
-        return conductor
+_default: dict[None, Scheduler] = {}
+"""A dict: `setdefault` settles a race between threads, with no lock for a fork to inherit."""
 
-    def _confine(self, allotment: Allotment) -> None:
-        """From now on use only this part of the machine. Devices that were started are let go."""
-        self.close()
-        self._conductor = self._new_conductor(allotment)
 
-    def _perform(self, call: Call, precision: str, start: float) -> None:
-        shapes = call.shapes
-        with self._recorder.recording(f"{shapes.m} × {shapes.n} × {shapes.k}", start) as journal:
-            call.perform(lambda product: self._conductor.multiply(product, journal), precision)
+def default_scheduler() -> Scheduler:
+    """The scheduler that the module-level functions use."""
+    return _default.get(None) or _default.setdefault(None, Scheduler())
 
-    def _precision(self, precision: str | None) -> str:
-        return self._options.precision if precision is None else options.precision(precision)
 
-    def _problem(self, sizes: list[int], dtype: npt.DTypeLike, precision: str | None) -> Problem:
-        given = np.dtype(dtype)
-        summed = summed_in(arguments.result_dtype(given, given, None))
-        m, n, k = sizes
-        return Problem(
-            *(m, n, k, summed.name, summed.itemsize),
-            precision=self._precision(precision),
-            in_place=summed == given,
-        )
+def checked_scheduler(given: Any) -> Scheduler:
+    """A front end's `scheduler` argument. None stands for the default one."""
+    if not (given is None or isinstance(given, Scheduler)):
+        raise TypeError(f"scheduler must be a hetmm.Scheduler, not {type(given).__name__}")
+    return given or default_scheduler()
 
-    def _planner(self) -> Planner:
-        described = self._inventory.described
-        return self._conductor.router.planner() if described is None else Planner(described)
 
-    def _thresholds(self, dtype: npt.DTypeLike) -> Thresholds:
-        unit = self._problem([1, 1, 1], dtype, None)
-        return self._planner().thresholds(unit.dtype, unit.itemsize, unit.precision)
+def session_of(scheduler: Any) -> Session:
+    """How a front end reaches the machinery behind its `scheduler` argument."""
+    return checked_scheduler(scheduler)._session
 
-    def _kernel_in_use(self, index: int, dtype: npt.DTypeLike) -> str | None:
-        name = next(name for name, x in self._inventory.devices.items() if x.index == index)
-        return self._conductor.start(self._problem([1, 1, 1], dtype, None)).get(name)
+
+def configure(**options: Any) -> Scheduler:
+    """Replace the default scheduler with `Scheduler(**options)`, and return that."""
+    scheduler, old = Scheduler(**options), _default.get(None)
+    _default[None] = scheduler
+    if old:
+        old.close()
+    return scheduler
+
+
+def matmul(a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
+    """The matrix product, by the rules of `numpy.matmul`, on whichever engines are fastest.
+
+    >>> matmul([[1, 2], [3, 4]], [1, 1])
+    array([3, 7])
+    """
+    return (_default.get(None) or default_scheduler()).matmul(a, b, out, precision=precision)
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any,
+    *,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
+    precision: str | None = None,
+) -> Any:
+    """`c = alpha * (a @ b) + beta * c`, in place. Returns `c`. To transpose, pass `a.T`."""
+    scheduler = _default.get(None) or default_scheduler()
+    return scheduler.gemm(a, b, c, alpha=alpha, beta=beta, precision=precision)
+
+
+def plan(
+    m: int, n: int, k: int, dtype: npt.DTypeLike = "float32", *, precision: str | None = None
+) -> Plan:
+    """How an m × k by k × n product would run. Nothing is multiplied."""
+    return default_scheduler().plan(m, n, k, dtype, precision=precision)
+
+
+def empty(
+    shape: int | Sequence[int],
+    dtype: npt.DTypeLike = "float32",
+    *,
+    scheduler: Scheduler | None = None,
+) -> np.ndarray:
+    """An uninitialised array that the scheduler's first device copies with no staging.
+
+    It outlives the scheduler. It is an ordinary array where there is no device with memory of its
+    own, or the driver will not pin that much.
+    """
+    devices = session_of(scheduler).inventory.devices
+    ordinary = np.empty(shape, dtype)  # checks the arguments, and touches no page
+    device = next(iter(devices.values()), None)
+    if device is None or device.shares_host_memory or hardware.forked:
+        return ordinary
+    if ordinary.dtype.kind not in "fc" or not 0 < ordinary.nbytes <= device.max_buffer_bytes:
+        return ordinary
+    pinned = hardware.pinned_array(device, ordinary.shape, ordinary.dtype)
+    return ordinary if pinned is None else pinned

@@ -101,6 +101,11 @@ INLINE int row_shift(__global const char *panel, uint count, uint block, uint ro
     return 14 + 127 - (int)(bits >> 23);
 }
 
+// Runs first, with one work-item for each padded row.
+__kernel void clear_maxima(UPLOAD_ARGUMENTS, __global char *restrict panel) {
+    ((__global uint *)(panel + find_slabs(count, rows, depth, 0)))[get_global_id(0)] = 0;
+}
+
 // Runs before `prepare`, on maxima that are zero. Magnitudes order as their bits do.
 __kernel void find_maxima(UPLOAD_ARGUMENTS, __global char *restrict panel) {
     Chunk chunk = find_chunk(rows, depth, SCAN_DEPTH);

@@ -21,7 +21,8 @@ os.environ.pop("HETMM_DEVICES", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hetmm  # noqa: E402
-from hetmm import functions, hardware  # noqa: E402
+from hetmm.engines import hardware  # noqa: E402
+from hetmm.engines.opencl import pinned, transfers  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -64,17 +65,32 @@ def pretend(monkeypatch):
 
 
 @pytest.fixture
-def discrete(device, pretend, monkeypatch):
+def chunks_of(monkeypatch):
+    """`chunks_of(size_bytes)` makes transfers that small, and their rings only a few of them."""
+
+    def change(size_bytes):
+        monkeypatch.setattr("hetmm.planning.cost.CHUNK_BYTES", size_bytes)
+        monkeypatch.setattr(pinned, "_LEAST_RING_BYTES", size_bytes)
+        monkeypatch.setattr("hetmm.planning.cost.UPLOAD_RING_BYTES", 4 * size_bytes)
+        monkeypatch.setattr("hetmm.planning.cost.DOWNLOAD_RING_BYTES", 3 * size_bytes)
+        transfers.chunks.cache_clear()
+
+    yield change
+    transfers.chunks.cache_clear()
+
+
+@pytest.fixture
+def discrete(device, pretend, chunks_of):
     """`device`, driven as a card with its own memory is, through a ring of small pinned chunks."""
     pretend(device, shares_host_memory=False)
-    monkeypatch.setattr("hetmm.engines.opencl.links.CHUNK_BYTES", 128 << 10)
+    chunks_of(128 << 10)
     return device
 
 
 @pytest.fixture(autouse=True)
 def _fresh_default_scheduler():
     yield
-    if scheduler := functions._default.pop(None, None):
+    if scheduler := hetmm.scheduler._default.pop(None, None):
         scheduler.close()
 
 

@@ -1,13 +1,12 @@
-"""Breaks the real OpenCL engine at a chosen step."""
+"""Breaks the real OpenCL engine at a chosen step, where it calls the driver."""
 
-import dataclasses
-import functools
+import itertools
 import threading
 from collections import Counter
 
 import pyopencl as cl
 
-from hetmm.engines.opencl import events, links, memory, toolkit
+from hetmm.engines.opencl.kernels import trials
 
 STEPS = ("allocate", "upload", "prepare", "launch", "status", "download", "wait")
 """At "status" a kernel does not run, and says so only through its event."""
@@ -20,25 +19,33 @@ class Saboteur:
     """Counts the steps of every engine. Once armed, it makes some of them fail."""
 
     def __init__(self, monkeypatch):
-        self._lock = threading.Lock()
+        self._lock, self._starting, self._monkeypatch = threading.Lock(), set(), monkeypatch
         self.arm(None, ())
-        self._before(monkeypatch, memory.Pool, "take", "allocate")
-        self._before(monkeypatch, events.Auditor, "retire", "wait")
-        for link in (links.MappedLink, links.StagedLink):
-            self._before(monkeypatch, link, "upload", "upload")
-            self._before(monkeypatch, link, "download", "download")
+        flags, writing = cl.mem_flags, cl.map_flags.WRITE_INVALIDATE_REGION
+        maps = {writing: "upload", cl.map_flags.READ: "download"}
+        self._before(cl, "Buffer", lambda *x: x[1] == flags.READ_WRITE and "allocate")
+        self._before(cl, "enqueue_map_buffer", lambda *x: maps.get(x[2]))
+        self._before(cl, "enqueue_copy", lambda *x: "upload" if _is_buffer(x[1]) else "download")
+        self._before(cl.Event, "wait", lambda *_: "wait")
+        launch, self_check = cl.enqueue_nd_range_kernel, trials.self_check
 
-        tools = toolkit.Toolkit.tools
-        unreliable = functools.cache(lambda kernel: _UnreliableKernel(kernel, self))
+        def unreliable_launch(queue, kernel, *arguments, wait_for):
+            multiplies = kernel.function_name == "multiply"
+            self.strike("launch" if multiplies else "prepare")
+            if not (multiplies and self.is_due("status")):
+                return launch(queue, kernel, *arguments, wait_for=wait_for)
+            cl.enqueue_marker(queue, wait_for=wait_for)
+            queue.finish()
+            return _FailedEvent(queue.context, self.status)
 
-        def unreliable_tools(*arguments):
-            real = tools(*arguments)
-            return dataclasses.replace(
-                real, fast=unreliable(real.fast), portable=unreliable(real.portable)
-            )
+        def undisturbed_check(*arguments):
+            self._starting.add(threading.get_ident())
+            self_check(*arguments)
+            self._starting.remove(threading.get_ident())
 
-        monkeypatch.setattr(toolkit.Toolkit, "tools", unreliable_tools)
-        monkeypatch.setattr(toolkit.Toolkit, "_outruns", lambda *_: True)  # spares each trial
+        monkeypatch.setattr(cl, "enqueue_nd_range_kernel", unreliable_launch)
+        monkeypatch.setattr(trials, "self_check", undisturbed_check)
+        monkeypatch.setattr(trials, "outruns", lambda *_: True)
 
     def arm(self, step, turns, status=DEATH):
         """Fail those turns of a step, counted from 0 and from now."""
@@ -46,6 +53,8 @@ class Saboteur:
         self.counts, self.strikes = Counter(), 0
 
     def is_due(self, step):
+        if not step or threading.get_ident() in self._starting:
+            return False
         with self._lock:
             due = step == self._step and self.counts[step] in self._turns
             self.counts[step] += 1
@@ -56,33 +65,18 @@ class Saboteur:
         if self.is_due(step):
             raise (cl.MemoryError if self.status == NO_MEMORY else cl.RuntimeError)("sabotage")
 
-    def _before(self, monkeypatch, owner, name, step):
-        method = getattr(owner, name)
+    def _before(self, owner, name, step_of):
+        function = getattr(owner, name)
 
         def unreliable(*arguments, **options):
-            self.strike(step)
-            return method(*arguments, **options)
+            self.strike(step_of(*arguments))
+            return function(*arguments, **options)
 
-        monkeypatch.setattr(owner, name, unreliable)
+        self._monkeypatch.setattr(owner, name, unreliable)
 
 
-class _UnreliableKernel:
-    def __init__(self, kernel, saboteur):
-        self._kernel, self._saboteur = kernel, saboteur
-
-    def __getattr__(self, name):
-        return getattr(self._kernel, name)
-
-    def prepare(self, *arguments, **options):
-        self._saboteur.strike("prepare")
-        return self._kernel.prepare(*arguments, **options)
-
-    def multiply(self, queue, left, right, tile, after, **options):
-        self._saboteur.strike("launch")
-        if not self._saboteur.is_due("status"):
-            return self._kernel.multiply(queue, left, right, tile, after, **options)
-        cl.enqueue_marker(queue, wait_for=after).wait()
-        return _FailedEvent(queue.context, self._saboteur.status)
+def _is_buffer(thing):
+    return isinstance(thing, cl.MemoryObjectHolder)
 
 
 class _FailedEvent(cl.UserEvent):
@@ -97,3 +91,26 @@ class _FailedEvent(cl.UserEvent):
         if name == cl.event_info.COMMAND_EXECUTION_STATUS:
             return self._status
         return super().get_info(name)
+
+
+def watch_buffers(monkeypatch, before=lambda alive, size_bytes: None):
+    """The buffers that are alive, each with its bytes on the device: none if it is pinned."""
+    alive, numbers = {}, itertools.count()
+
+    class Buffer(cl.Buffer):
+        def __init__(self, context, flags, size=0, hostbuf=None):
+            self._number = next(numbers)
+            if flags == cl.mem_flags.READ_WRITE:
+                before(alive, size)
+            super().__init__(context, flags, size, hostbuf)
+            alive[self._number] = size if flags == cl.mem_flags.READ_WRITE else 0
+
+        def release(self):
+            del alive[self._number]
+            super().release()
+
+        def __del__(self):
+            alive.pop(self._number, None)
+
+    monkeypatch.setattr(cl, "Buffer", Buffer)
+    return alive

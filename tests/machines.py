@@ -1,10 +1,11 @@
 """Machines that exist only as profiles, for tests of planning."""
 
-from hetmm.planning import profile_files
+from hetmm.planning import tasks
 from hetmm.planning.machine import Accelerator, Machine
-from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile, Link, Rate
+from hetmm.profiles import files
+from hetmm.profiles.schema import DeviceProfile, HostProfile, KernelProfile, Link, Rate
 
-H200 = profile_files.find("nvidia-h200")
+H200 = files.find("nvidia-h200")
 
 
 def host(flops_per_second=100e9, packing_bytes_per_second=40e9):
@@ -29,3 +30,8 @@ def gpu(name="gpu", flops_per_second=10e12, memory_bytes=8 << 30, kernels=("port
 def machine(*devices, on=None, **rules):
     engines = tuple(Accelerator(device.name, device, device.memory_bytes) for device in devices)
     return Machine("test", on or host(), engines, **rules)
+
+
+def lanes_of(plan):
+    """Of every region in turn."""
+    return [lane for region in tasks.regions(plan) for lane in tasks.lanes(plan, region)]

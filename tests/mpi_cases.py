@@ -20,7 +20,8 @@ from threadpoolctl import ThreadpoolController
 
 import hetmm
 import hetmm.mpi
-from hetmm.mpi import exchange, node, panels
+from hetmm.mpi import exchange, node, steps
+from hetmm.scheduler import session_of
 
 NUMPYS_BLAS = ThreadpoolController().select(user_api="blas")  # numba may load SciPy's later
 WORLD = MPI.COMM_WORLD
@@ -64,8 +65,8 @@ def operands(m, n, k, dtype="float32"):
     return whole_numbers((m, k), dtype, seed=1), whole_numbers((k, n), dtype, seed=2)
 
 
-def small_panels(size_bytes):
-    return mock.patch.object(panels, "PANEL_BYTES", size_bytes)
+def small_blocks(size_bytes):
+    return mock.patch.object(steps, "BLOCK_BYTES", size_bytes)
 
 
 def grids():
@@ -90,7 +91,7 @@ def uneven_rows():
         )
     all_of_a, all_of_b = slice(33 * (RANK == 0)), slice(35 * LAST)
     multiply_and_check(*operands(33, 34, 35), all_of_a, all_of_b)
-    with small_panels(2000):
+    with small_blocks(2000):
         multiply_and_check(*operands(20, 23, 150))
 
 
@@ -211,10 +212,10 @@ def failures_on_one_rank():
 
 def panels_arrive_during_the_multiply():
     """The first multiply does not end until the second panel, a large one, has arrived."""
-    arrived, complete = threading.Semaphore(0), hetmm.mpi.courier.Courier._complete
+    arrived, complete = threading.Semaphore(0), hetmm.mpi.prefetch.Prefetcher._complete
 
-    def announcing(courier, requests):
-        complete(courier, requests)
+    def announcing(prefetcher, requests):
+        complete(prefetcher, requests)
         arrived.release()
 
     class Stalling(hetmm.Scheduler):
@@ -226,7 +227,7 @@ def panels_arrive_during_the_multiply():
                 assert all(arrived.acquire(timeout=30) for _ in range(2))
             return super().gemm(*arguments, **options)
 
-    with mock.patch.object(hetmm.mpi.courier.Courier, "_complete", announcing):
+    with mock.patch.object(hetmm.mpi.prefetch.Prefetcher, "_complete", announcing):
         scheduler = new_scheduler(Stalling)
         multiply_and_check(*operands(8, 1024, 1024), scheduler=scheduler)
 
@@ -234,7 +235,7 @@ def panels_arrive_during_the_multiply():
 def memory_is_a_few_panels():
     for k in (1 << 15, 1 << 18):
         a, b = np.ones((4, k), "float32"), np.ones((k // SIZE + k % SIZE * LAST, 32), "float32")
-        with small_panels(1 << 20):
+        with small_blocks(1 << 20):
             tracemalloc.start()
             c = hetmm.mpi.matmul(a, b, scheduler=SCHEDULER)
             peak_bytes = tracemalloc.get_traced_memory()[1]
@@ -267,11 +268,14 @@ def ranks_divide_the_node():
 
     before, scheduler = NUMPYS_BLAS.info(), new_scheduler(Watching)
     multiply_and_check(*operands(8, 9, 10), scheduler=scheduler)
-    machine, cores = scheduler._inventory.machine, max(1, len(os.sched_getaffinity(0)) // SIZE)
+    machine, cores = (
+        session_of(scheduler).inventory.machine,
+        max(1, len(os.sched_getaffinity(0)) // SIZE),
+    )
     assert max(threads) <= machine.host.cores == cores
     assert NUMPYS_BLAS.info() == before
     if DEVICES:
-        mine = [device.index for device in scheduler._inventory.devices.values()]
+        mine = [device.index for device in session_of(scheduler).inventory.devices.values()]
         taken = [index for hand in WORLD.allgather(mine) for index in hand]
         assert set(taken) == set(DEVICES)
         assert len(taken) == max(SIZE, len(DEVICES))

@@ -7,6 +7,7 @@ import pytest
 from support import launches
 
 import hetmm
+from hetmm.engines import hardware
 
 DEVICE_ROUTES = ("portable", "staged", pytest.param("mma", marks=pytest.mark.gpu))
 """The portable kernel; the best kernel, through the pinned ring; the older tensor-core kernel."""
@@ -26,7 +27,7 @@ class Route(contextlib.ExitStack):
         if self.name != "blas":
             self.device = request.getfixturevalue("discrete" if self.name == "staged" else "device")
         if self.name == "mma":
-            kernels = hetmm.hardware.devices()[self.device].kernels
+            kernels = hardware.devices()[self.device].kernels
             if "mma-bf16x6" not in kernels["float32"]:
                 pytest.skip("needs a GPU with bfloat16 tensor cores")
             older = dict.fromkeys(("float32", "float32-high"), ("mma-bf16x6", "portable"))
@@ -54,7 +55,7 @@ class Route(contextlib.ExitStack):
             return
         use = "float64" if np.finfo(dtype).bits == 64 else "float32"
         use += "-high" if (use, precision) == ("float32", "high") else ""
-        *tensor, portable = hetmm.hardware.devices()[self.device].kernels[use]
+        *tensor, portable = hardware.devices()[self.device].kernels[use]
         expected = tensor if tensor and self.name != "portable" else [portable]
         assert all(x.kernel in expected for x in scheduler.report.engines if x.launches)
 

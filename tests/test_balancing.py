@@ -37,7 +37,7 @@ def seconds_at_one_teraflop(problem):
 
 @over(CASES | EVEN_SHORTER_OF_TASKS)
 def test_uneven_engines_end_within_a_tenth_of_the_ideal(problem, memory_bytes):
-    outcome = play(lanes_for(problem, UNEVEN, memory_bytes), UNEVEN, problem.symmetric)
+    outcome = play(lanes_for(problem, UNEVEN, memory_bytes), UNEVEN)
     assert outcome.seconds <= 1.1 * seconds_at_one_teraflop(problem) / 12
 
 
@@ -46,23 +46,15 @@ def test_uneven_engines_end_within_a_tenth_of_the_ideal(problem, memory_bytes):
 def test_within_a_fifth_when_the_fastest_slows_to_a_quarter(problem, memory_bytes, when):
     work = seconds_at_one_teraflop(problem)
     change = when * work / 12, (1, 3, 2)
-    outcome = play(lanes_for(problem, UNEVEN, memory_bytes), UNEVEN, problem.symmetric, change)
+    outcome = play(lanes_for(problem, UNEVEN, memory_bytes), UNEVEN, change)
     assert outcome.seconds <= 1.2 * (when * work / 12 + (1 - when) * work / 6)
 
 
 @over(CASES | EVEN_SHORTER_OF_TASKS)
 @pytest.mark.parametrize("truth", [(4, 0.2), (0.2, 4)])
 def test_an_engine_twenty_times_slower_than_believed_holds_up_nothing(problem, memory_bytes, truth):
-    outcome = play(lanes_for(problem, (4, 4), memory_bytes), truth, problem.symmetric)
+    outcome = play(lanes_for(problem, (4, 4), memory_bytes), truth)
     assert outcome.seconds <= 1.05 * seconds_at_one_teraflop(problem) / 4
-
-
-@over(CASES)
-def test_a_fixed_plan_moves_no_tile(problem, memory_bytes):
-    lanes = lanes_for(problem, (4, 4), memory_bytes)
-    outcome = play(lanes, (4, 0.2), problem.symmetric, adaptive=False)
-    for lane in lanes:
-        assert outcome.done[lane.engine] == [tile for task in lane.tasks for tile in task.tiles]
 
 
 SPEEDS = st.sampled_from([0.1, 0.5, 1, 3, 8])

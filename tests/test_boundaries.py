@@ -1,6 +1,7 @@
 """The architecture's rules on who may import what."""
 
 import ast
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,26 @@ import hetmm
 
 PACKAGE = Path(hetmm.__file__).parent
 
+LAYERS = (
+    ("cli", "tuning"),
+    ("batch", "mpi", "dask"),
+    ("scheduler",),
+    ("runtime",),
+    ("engines",),
+    ("operands",),
+    ("planning",),
+    ("profiles", "host"),
+    ("errors", "resources", "units"),
+)
+"""From the top down."""
 
+
+@functools.cache
 def imports_of(path):
+    return list(_imports_of(path))
+
+
+def _imports_of(path):
     """Every dotted name that a module imports, at any depth."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
@@ -48,18 +67,56 @@ def test_each_dependency_has_one_home(name, allowed):
     assert [path for path in found if not path.startswith(allowed)] == []
 
 
+@pytest.mark.parametrize("part", [part for layer in LAYERS for part in layer])
+def test_a_part_imports_only_from_its_own_layer_and_those_below(part):
+    rank = next(index for index, layer in enumerate(LAYERS) if part in layer)
+    found = {path.partition("/")[0].removesuffix(".py") for path in importers(f"hetmm.{part}")}
+    allowed = {"__init__", "__main__"}.union(*LAYERS[: rank + 1])
+    assert found <= allowed
+
+
+def test_every_part_has_a_layer():
+    parts = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py."))}
+    assert parts - {"opencl_kernels", "device_profiles"} == set().union(*LAYERS)
+
+
 @pytest.mark.parametrize(
     ("part", "barred"),
     [
-        ("planning/", ("numpy", "hetmm.engines", "hetmm.runtime", "hetmm.operands", "hetmm.host")),
-        ("operands/", ("hetmm.engines", "hetmm.runtime")),
-        ("engines/", ("hetmm.runtime", "hetmm.scheduler")),
-        ("runtime/", ("hetmm.engines.opencl", "hetmm.scheduler")),
+        ("planning/", ("numpy", "os", "pathlib", "hetmm.host", "hetmm.profiles.files")),
+        ("runtime/", ("hetmm.engines.opencl",)),
         ("", ("experiments", "tests", "cupy", "torch")),
     ],
 )
-def test_imports_go_one_way(part, barred):
+def test_what_a_part_does_without(part, barred):
     assert [path for name in barred for path in importers(name) if path.startswith(part)] == []
+
+
+def test_only_the_top_layer_imports_the_public_package_itself():
+    users = [path for path in PACKAGE.rglob("*.py") if "hetmm" in set(imports_of(path))]
+    assert {path.relative_to(PACKAGE).parts[0] for path in users} <= set(LAYERS[0])
+
+
+def test_experiments_import_nothing_of_the_commands():
+    paths = list((PACKAGE.parent / "experiments").rglob("*.py"))
+    assert paths
+    assert [x for x in paths if any(name.startswith("hetmm.cli") for name in imports_of(x))] == []
+
+
+@pytest.mark.parametrize("part", [*LAYERS[0], *LAYERS[1]])
+def test_no_front_end_touches_a_private_member(part):
+    def is_private(name):
+        named_tuples = ("_replace", "_asdict")
+        return name.startswith("_") and not name.endswith("__") and name not in named_tuples
+
+    touched = []
+    for path in (PACKAGE / part).rglob("*.py"):
+        ours = (name for name in imports_of(path) if name.startswith("hetmm."))
+        touched += [name for name in ours if any(map(is_private, name.split(".")))]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and is_private(node.attr):
+                touched += [ast.unparse(node)] * (ast.unparse(node.value) != "self")
+    assert touched == []
 
 
 def test_importing_hetmm_loads_nothing_heavy():

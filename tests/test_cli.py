@@ -16,7 +16,7 @@ import pytest
 from command_line import hetmm_command
 
 import hetmm
-from hetmm import hardware
+from hetmm.engines import hardware
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
 
@@ -133,10 +133,11 @@ def test_probe_explains_having_no_device(monkeypatch):
 
 @pytest.mark.filterwarnings("default::hetmm.DeviceWarning")
 def test_probe_explains_devices_that_cannot_compile(monkeypatch):
-    def no_kernel(self, index, dtype):
+    def no_kernel(self, dtype):
         warnings.warn("the build failed:\nunknown CPU", hetmm.DeviceWarning, stacklevel=1)
+        return {}
 
-    monkeypatch.setattr(hetmm.Scheduler, "_kernel_in_use", no_kernel)
+    monkeypatch.setattr("hetmm.runtime.session.Session.start", no_kernel)
     outcome = hetmm_command("probe")
     assert outcome.status == 0
     assert outcome.err == "hetmm: warning: the build failed: unknown CPU\n"

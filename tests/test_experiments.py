@@ -10,7 +10,7 @@ from experiments import timeline
 from experiments.records import Record
 from experiments.tuning import __main__ as tuning
 from experiments.tuning import bench, scaling
-from hetmm.planning import profile_files
+from hetmm.profiles import files
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,7 @@ def test_a_variant_cannot_pass_on_the_answer_before_it():
 
 def test_simulation_ignores_the_devices_that_are_here(monkeypatch):
     monkeypatch.setenv("HETMM_DEVICES", "")
-    plan = scaling.imagined(profile_files.find("a8-3850")).plan(6000, 6000, 6000)
+    plan = scaling.imagined(files.find("a8-3850")).plan(6000, 6000, 6000)
     assert len(plan.leaves[0].engines) == 2
 
 

@@ -3,16 +3,15 @@
 import gc
 import random
 import warnings
-import weakref
 from dataclasses import dataclass
 
 import numpy as np
+import pyopencl as cl
 import pytest
-from faults import DEATH, NO_MEMORY, STEPS, Saboteur
+from faults import DEATH, NO_MEMORY, STEPS, Saboteur, watch_buffers
 from support import launches, whole_numbers
 
 import hetmm
-from hetmm.engines.opencl import memory
 
 ALWAYS = range(1 << 62)
 
@@ -62,8 +61,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_fault_at_a_random_step(each_link, saboteur, monkeypatch, name):
-    monkeypatch.setattr("hetmm.engines.opencl.links.CHUNK_BYTES", 8 << 10)  # several to a tile
+def test_a_fault_at_a_random_step(each_link, saboteur, chunks_of, name):
+    chunks_of(8 << 10)  # several to a tile
     case, dice = CASES[name], random.Random(name)
     a = whole_numbers(case.a, case.dtype, seed=1)
     b = whole_numbers(case.b, case.dtype, seed=2) if case.b else a.T
@@ -80,6 +79,8 @@ def test_a_fault_at_a_random_step(each_link, saboteur, monkeypatch, name):
             assert launches(scheduler)
             turn = dice.randrange(saboteur.counts[step])
 
+            if step == "allocate":  # or the buffers would be there already
+                scheduler.close()
             saboteur.arm(step, [turn], status)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
@@ -148,17 +149,16 @@ def test_a_device_with_less_memory_than_it_claims_gets_smaller_blocks(
     each_link, monkeypatch, free_bytes
 ):
     """The card is full when too many buffers are alive, whichever attempt made them."""
-    alive, refusals = weakref.WeakSet(), []
+    refusals = []
 
-    class Slot(memory.Slot):
-        def __init__(self, buffer, size_bytes):
-            if sum(slot.size_bytes for slot in alive) + size_bytes > free_bytes:
-                refusals.append(size_bytes)
-                raise memory.cl.MemoryError("the card is full")
-            super().__init__(buffer, size_bytes)
-            alive.add(self)
+    def refuse_if_full(alive, size_bytes):
+        if sum(alive.values()) + size_bytes > free_bytes:
+            refusals.append(size_bytes)
+            raise cl.MemoryError("the card is full")
 
-    monkeypatch.setattr(memory, "Slot", Slot)
+    for trial in "self_check", "outruns":  # they are outside the limit
+        monkeypatch.setattr(f"hetmm.engines.opencl.kernels.trials.{trial}", lambda *_: True)
+    watch_buffers(monkeypatch, refuse_if_full)
     gc.disable()
     try:
         with hetmm.Scheduler([each_link], use_cpu=False) as scheduler:

@@ -8,11 +8,10 @@ import weakref
 
 import numpy as np
 import pytest
-from faults import NO_MEMORY, Saboteur
+from faults import NO_MEMORY, Saboteur, watch_buffers
 from support import launches
 
 import hetmm
-from hetmm.engines.opencl import memory, pinned
 
 
 @pytest.fixture(autouse=True)
@@ -25,21 +24,7 @@ def _no_collector():
 
 @pytest.fixture
 def allocations(monkeypatch):
-    """Weak references to every device buffer and every pinned block."""
-    made, allocate = [], pinned.allocate
-
-    def noted(thing):
-        made.append(weakref.ref(thing))
-        return thing
-
-    class Slot(memory.Slot):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            noted(self)
-
-    monkeypatch.setattr(memory, "Slot", Slot)
-    monkeypatch.setattr(pinned, "allocate", lambda *arguments: noted(allocate(*arguments)))
-    return made
+    return watch_buffers(monkeypatch)
 
 
 def alive(references):
@@ -104,7 +89,7 @@ def test_repeated_calls_reach_a_steady_state(each_link, allocations):
         assert launches(scheduler)
         assert late_threads <= early_threads
         assert late_bytes - early_bytes < 40 * 1024
-        assert 0 < alive(allocations) < 30
+        assert 0 < len(allocations) < 30
 
 
 @pytest.mark.parametrize("closed", [False, True])
@@ -114,10 +99,10 @@ def test_a_scheduler_takes_its_threads_and_memory_with_it(each_link, allocations
         scheduler = in_tiles([each_link] * 2)
         scheduler.matmul(*operands())
         assert launches(scheduler)
+        assert allocations
         if closed:
             scheduler.close()
             kept.append(scheduler)
         del scheduler
         assert set(threading.enumerate()) <= before
-        assert allocations
-        assert not alive(allocations)
+        assert not allocations

@@ -1,8 +1,8 @@
 """The peer benchmark, shrunk until it runs anywhere."""
 
 import json
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from experiments.peers import __main__ as benchmark
@@ -18,14 +18,6 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(benchmark, "_LEAST_SECONDS", 0)
     for module in ("libraries", "ours"):
         monkeypatch.setattr(f"experiments.peers.{module}.let_blas_rest", lambda: None)
-
-
-def scripted(seconds, errors=()):
-    """A product whose attempts take these times, the last of them for ever, with these errors."""
-    times, errors = iter(seconds), iter(errors)
-    return SimpleNamespace(
-        shape=Shape(8, 8, 8), attempt=lambda *_: (next(times, seconds[-1]), next(errors, 0.0))
-    )
 
 
 def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, monkeypatch, capsys):
@@ -83,22 +75,17 @@ def test_a_sweep_finds_the_peak_and_stops_beyond_it():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "hopeless_seconds", "runs"),
-    [
-        ([9, 1], 2, (1,) * 5),
-        ([9, 3], 2, (3,)),
-        ([9, 0.04], 2, (0.04,) * 8),
-        ([9, 4e-4, 3e-4, 2e-4, 1e-4], 2, (1e-4,) * 40),
-        ([9, 0.02, 1e-4], 2e-4, (0.02,) + (1e-4,) * 39),
-        ([9, 3e-4], 2e-4, (3e-4,) * 5),
-    ],
-    ids=["long", "long and hopeless", "middling", "brief", "one noisy run", "brief and hopeless"],
+    ("seconds", "hopeless_seconds", "runs", "calls"),
+    [([9, 1], 2, (1,) * 5, 6), ([9, 3], 2, (3,), 2), ([9, 0.25, 0.125], 2, (0.125,) * 5, 20)],
+    ids=["long", "long and hopeless", "brief"],
 )
-def test_the_runs_that_count(seconds, hopeless_seconds, runs):
-    stopwatch = Stopwatch(5, hopeless_seconds, least_seconds=0.3, brief_warm_ups=3)
-    assert stopwatch.time(scripted(seconds), None).runs == runs
+def test_the_runs_that_count(monkeypatch, seconds, hopeless_seconds, runs, calls):
+    product, spent = CheckedProduct.gaussian(Shape(4, 4, 4)), []
 
+    def multiply():
+        spent.append(seconds[min(len(spent), len(seconds) - 1)])
+        return np.matmul(product.a, product.b, product.out)
 
-def test_a_wrong_answer_counts_in_a_run_that_does_not():
-    timing = Stopwatch(5, brief_warm_ups=3).time(scripted([1e-4], errors=[0, 0, 1]), None)
-    assert timing.status == "wrong"
+    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
+    timing = Stopwatch(5, hopeless_seconds, burst_seconds=0.5).time(product, multiply)
+    assert (timing.status, timing.runs, len(spent)) == ("ok", runs, calls)

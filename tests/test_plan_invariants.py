@@ -1,16 +1,15 @@
 """What must hold of every plan and of its tasks, with no device in sight."""
 
 import math
+from unittest import mock
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from machines import gpu, machine
+from machines import gpu, lanes_of, machine
 
-from hetmm.planning import lowering, planner
-from hetmm.planning.blocking import footprint
+from hetmm.planning import planner, tasks
 from hetmm.planning.machine import BLAS
-from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem, Side, as_slice, divide_under
 
 DTYPES = ("float32", "float64", "complex64", "complex128")
@@ -27,7 +26,7 @@ def problems(draw, largest):
         itemsize=np.dtype(dtype).itemsize,
         count=draw(st.sampled_from((1, 1, 1, 5))),
         symmetric=symmetric,
-        in_place=draw(st.booleans()),
+        suits_blas=draw(st.booleans()),
         left=left,
         right=left if symmetric else Side(),
     )
@@ -83,69 +82,107 @@ def check_covered_once(problem, tiles):
 @settings(max_examples=150)
 @small
 def test_tasks_cover_every_term_once(problem, machine):
-    lanes = lowering.lower(planner.plan(machine, problem))
+    lanes = lanes_of(planner.plan(machine, problem))
     check_covered_once(problem, [tile for _, _, tile in tiles_of(lanes)])
     for lane, task, tile in tiles_of(lanes):
-        steps = list(task.steps(lane.blocking.depth))
+        steps = list(task.steps(lane.blockings[tile.part].depth))
         assert [step.start for step in steps] == [tile.inner.start, *(x.stop for x in steps[:-1])]
         assert steps[-1].stop == tile.inner.stop
-        assert max(map(len, steps)) <= lane.blocking.depth
+        assert max(map(len, steps)) <= lane.blockings[tile.part].depth
 
 
 @settings(max_examples=60)
 @given(problems(200), machines(200, 64 << 10), machines(200, 64 << 10), st.randoms())
 def test_what_one_machine_leaves_another_covers(problem, first, second, random):
     done, left = [], []
-    for _, _, tile in tiles_of(lowering.lower(planner.plan(first, problem))):
+    for _, _, tile in tiles_of(lanes_of(planner.plan(first, problem))):
         lines = random.randint(0, len(tile.rows))
         left += tile.after(lines)
         done += [tile.piece(0, (1, lines))] if lines else []
-    rest = tiles_of(lowering.lower_regions(planner.plan(second, problem), left))
+    rest = tiles_of(tasks.lanes(planner.plan(second, problem), left))
     check_covered_once(problem, done + [tile for _, _, tile in rest])
 
 
 @settings(max_examples=100)
 @large
 def test_leaves_partition_the_product_and_hold_the_tiles(problem, machine):
-    blueprint = planner.plan(machine, problem)
-    cuts = blueprint.leaves
+    plan = planner.plan(machine, problem)
+    cuts = plan.cuts[-1]
     for spans, length in (
         (cuts.rows, problem.m),
         (cuts.columns, problem.n),
         (cuts.inner, problem.k),
     ):
         assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), length]
-    leaves = Plan(0.0, blueprint).leaves
+    leaves = plan.leaves
     assert sum(leaf.m * leaf.n * leaf.k for leaf in leaves) == problem.m * problem.n * problem.k
     assert max(cuts.largest) <= (machine.recursion_point or math.inf)
-    assert 0 < blueprint.tiling.seconds < math.inf
-    if blueprint.tiling.shape.entries * 5000 < problem.m * problem.n * problem.count:
+    assert 0 < plan.tiling.seconds < math.inf
+    if plan.tiling.shape.entries * 5000 < problem.m * problem.n * problem.count:
         return
-    for lane, task, tile in tiles_of(lowering.lower(blueprint)):
+    for lane, task, tile in tiles_of(lanes_of(plan)):
         rows = next(span for span in cuts.rows if tile.rows.start in span)
         columns = next(span for span in cuts.columns if tile.columns.start in span)
         assert tile.rows[-1] in rows
         assert tile.columns[-1] in columns
         assert lane.engine in task.engines
-        assert task.engines == blueprint.block_engines[len(rows), len(columns)]
+        assert task.engines == plan.leaf_engines[len(rows), len(columns)]
+
+
+def bytes_of_panel(kernel, problem, items, rows, depth):
+    """Counted from the diagrams in strips.cl and slabs.cl, and not by the planner's formulas."""
+    reals = 2 if "complex" in problem.dtype else 1
+    if kernel == "portable":
+        squares = len(range(0, rows * reals, 16)) * len(range(0, depth, 16))
+        return items * squares * 16 * 16 * problem.itemsize // reals
+    slabs = len(range(0, rows * reals, 128)) * len(range(0, depth, 32))
+    return items * slabs * 3 * 128 * 32 * 2
+
+
+def buffers_at_once(problem, task, blocking):
+    """The bytes of each buffer that a task's first step needs, going by its tiles alone."""
+    depth, items = max(map(len, task.steps(blocking.depth))), len(task.tiles[0].items)
+    blocks = {("left", tile.rows) for tile in task.tiles}
+    blocks |= {("left" if problem.symmetric else "right", tile.columns) for tile in task.tiles}
+    shapes = [(items if getattr(problem, side).stacked else 1, len(x), depth) for side, x in blocks]
+    entries = [math.prod(tile.shape) for tile in task.tiles]
+    tiles = [size * problem.itemsize for size in entries]
+    if "complex" in problem.dtype:  # four real products for each entry, besides the entry
+        tiles += [4 * size * problem.itemsize // 2 for size in entries]
+    panels = [bytes_of_panel(blocking.kernel, problem, *shape) for shape in shapes]
+    return [*tiles, *panels, max(map(math.prod, shapes)) * problem.itemsize]
 
 
 @settings(max_examples=200)
 @small
 def test_memory_fits(problem, machine):
     devices = {device.name: device for device in machine.accelerators}
-    for lane in lowering.lower(planner.plan(machine, problem)):
-        blocking, shape = lane.blocking, lane.blocking.shape
+    for lane in lanes_of(planner.plan(machine, problem)):
         for task in lane.tasks:
+            blocking = lane.blockings[task.tiles[0].part]
+            shape = blocking.shape
             assert len(task.tiles) <= lane.most_tiles
             for tile in task.tiles:
                 assert np.less_equal(tile.shape, (shape.count, shape.rows, shape.columns)).all()
-        if lane.engine != BLAS:
-            sizes = footprint(problem, blocking)
-            down, across = blocking.group or (1, 1)
-            needed = sizes.total(down * across + blocking.spare_tiles, down, across)
-            assert needed <= devices[lane.engine].memory_bytes
-            assert sizes.largest_bytes <= devices[lane.engine].profile.max_buffer_bytes
+            if lane.engine != BLAS:
+                sizes = buffers_at_once(problem, task, blocking)
+                assert sum(sizes) <= devices[lane.engine].memory_bytes
+                assert max(sizes) <= devices[lane.engine].profile.max_buffer_bytes
+
+
+@settings(max_examples=60)
+@small
+def test_regions_cover_every_term_once_however_small_they_are(problem, machine):
+    with mock.patch.object(tasks, "_REGION_TILES", 4):
+        lanes = lanes_of(planner.plan(machine, problem))
+    check_covered_once(problem, [tile for _, _, tile in tiles_of(lanes)])
+
+
+def test_the_first_tasks_of_a_vast_product_are_made_without_the_rest():
+    box = machine(gpu(memory_bytes=64 << 10), use_cpu=False)
+    plan = planner.plan(box, Problem(100_000, 100_000, 100_000))
+    assert plan.problem.m * plan.problem.n / plan.tiling.shape.entries > 10**6
+    assert 1000 < len(tiles_of(tasks.lanes(plan, next(tasks.regions(plan))))) < 5000
 
 
 @given(st.integers(1, 10**7), st.integers(1000, 10**5) | st.integers(10**3, 2 * 10**3))

@@ -3,23 +3,23 @@
 import dataclasses
 
 import pytest
-from machines import H200, gpu, host, machine
+from machines import H200, gpu, host, lanes_of, machine
 
 import hetmm
-from hetmm.planning import lowering, planner
+from hetmm.planning import planner
 from hetmm.planning.machine import BLAS
-from hetmm.planning.profiles import Profile
 from hetmm.planning.shapes import Problem
+from hetmm.profiles.schema import Profile
 
 
 def cube(n, **fields):
     return Problem(n, n, n, **fields)
 
 
-def shares(blueprint):
+def shares(plan):
     terms = {
-        lane.engine: sum(tile.terms() for task in lane.tasks for tile in task.tiles)
-        for lane in lowering.lower(blueprint)
+        lane.engine: sum(tile.terms for task in lane.tasks for tile in task.tiles)
+        for lane in lanes_of(plan)
     }
     return {name: count / sum(terms.values()) for name, count in terms.items()}
 
@@ -61,17 +61,17 @@ def test_the_automatic_recursion_point_follows_memory():
     edges = []
     for memory in (64 << 20, 256 << 20, 1 << 30):
         box = machine(gpu(memory_bytes=memory))
-        rows, columns, inner = planner.plan(box, cube(60_000)).leaves.largest
+        rows, columns, inner = planner.plan(box, cube(60_000)).cuts[-1].largest
         assert memory / 3 < 4 * rows * columns < memory
         assert inner == 60_000
-        edges.append(planner.Planner(box).thresholds("float32", 4).recursion_point)
+        edges.append(planner.thresholds(box, cube(1)).recursion_point)
     assert edges[0] < edges[1] < edges[2]
     assert len(planner.plan(machine(gpu()), cube(4000)).leaves) == 1
 
 
 def test_thresholds_are_where_the_plans_change():
     box = machine(gpu("first"), gpu("second"))
-    found = planner.Planner(box).thresholds("float32", 4)
+    found = planner.thresholds(box, cube(1))
     assert not found.pinned
     assert planner.plan(box, cube(found.k0 - 1)).engines == (BLAS,)
     assert planner.plan(box, cube(found.k0)).engines == ("first",)
@@ -106,8 +106,8 @@ def test_devices_share_the_hosts_memory():
 
 @pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (8192, 4096), (32768, 8192)])
 def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, depth):
-    blueprint = planner.plan(machine(*H200.devices, on=H200.host), cube(n))
-    assert [blocking.depth for blocking in blueprint.tiling.blockings.values()] == [depth]
+    plan = planner.plan(machine(*H200.devices, on=H200.host), cube(n))
+    assert [blocking.depth for blocking in plan.tiling.blockings.values()] == [depth]
 
 
 @pytest.mark.parametrize(
@@ -116,8 +116,8 @@ def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, dept
 )
 def test_no_recursion_point_is_predicted_much_faster_than_the_automatic_plan(sizes):
     def seconds(**rules):
-        blueprint = planner.plan(machine(*H200.devices, on=H200.host, **rules), Problem(*sizes))
-        return blueprint.tiling.seconds
+        plan = planner.plan(machine(*H200.devices, on=H200.host, **rules), Problem(*sizes))
+        return plan.tiling.seconds
 
     by_hand = min(seconds(use_cpu=False, recursion_point=x) for x in (2048, 4096, 8192))
     assert seconds() <= seconds(use_cpu=False) < 1.05 * by_hand
@@ -125,9 +125,9 @@ def test_no_recursion_point_is_predicted_much_faster_than_the_automatic_plan(siz
 
 def test_a_long_k_is_split_when_c_is_small():
     box = machine(gpu("first", 1e12), gpu("second", 1e12), use_cpu=False)
-    blueprint = planner.plan(box, Problem(512, 512, 1 << 20))
-    assert blueprint.tiling.parts > 1
-    assert shares(blueprint) == pytest.approx({"first": 0.5, "second": 0.5})
+    plan = planner.plan(box, Problem(512, 512, 1 << 20))
+    assert plan.tiling.parts > 1
+    assert shares(plan) == pytest.approx({"first": 0.5, "second": 0.5})
 
 
 def test_a_stack_of_scalars_fits_the_least_memory():
@@ -159,11 +159,10 @@ def test_blas_calls_stay_short_enough_for_ctrl_c():
         assert 2 * blocking.shape.entries * blocking.depth / rate < 1
 
 
-def test_plans_are_immutable_memoised_values():
+def test_plans_are_immutable_values():
     scheduler = hetmm.Scheduler([])
     plan = scheduler.plan(500, 600, 700)
     assert plan == scheduler.plan(500, 600, 700) != scheduler.plan(500, 600, 701)
-    assert plan._blueprint is scheduler.plan(500, 600, 700)._blueprint
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.predicted_seconds = 0
 

@@ -21,11 +21,11 @@ def test_forked_children_use_blas_and_exit(device, tmp_path):
             return launches(scheduler), launches(fresh), hetmm.devices()
 
         def progress(done, total):
-            if threading.current_thread().name == "hetmm-drain" and not forked.is_set():
+            if os.getpid() == parent and not forked.is_set():
                 running.set()
                 forked.wait()
 
-        running, forked = threading.Event(), threading.Event()
+        running, forked, parent = threading.Event(), threading.Event(), os.getpid()
         trace = pathlib.Path({str(tmp_path / "trace.json")!r})
         scheduler = hetmm.Scheduler(
             [{device}], use_cpu=False, recursion_point=128, progress=progress, trace=trace

@@ -9,9 +9,10 @@ import pytest
 from machines import gpu, host
 
 import hetmm
-from hetmm import hardware
-from hetmm.planning import lookup, profile_files
-from hetmm.planning.profiles import Profile
+from hetmm.engines import hardware
+from hetmm.profiles import files, lookup
+from hetmm.profiles.schema import Profile
+from hetmm.scheduler import session_of
 
 STORED = Path(__file__).with_name("stored")
 
@@ -19,7 +20,7 @@ STORED = Path(__file__).with_name("stored")
 @pytest.fixture
 def own(tmp_path, monkeypatch):
     """The folder of the user's own profiles."""
-    monkeypatch.setattr(profile_files, "user_folder", lambda: tmp_path)
+    monkeypatch.setattr(files, "user_folder", lambda: tmp_path)
     return tmp_path
 
 
@@ -32,23 +33,23 @@ def card(pocl_pair):
 def test_every_released_format_opens_whole(path):
     stored = json.loads(path.read_text())
     assert stored.pop("format_version") == 1
-    assert json.loads(json.dumps(dataclasses.asdict(profile_files.load(path)))) == stored
+    assert json.loads(json.dumps(dataclasses.asdict(files.load(path)))) == stored
     assert hetmm.Scheduler(profile=path).plan(5000, 5000, 5000).leaves[0].strategy == "single"
 
 
 def test_shipped_profiles_say_where_they_came_from():
-    shipped = {profile.name: profile for profile in profile_files.shipped()}
+    shipped = {profile.name: profile for profile in files.shipped()}
     assert all("Measured" in shipped[name].provenance for name in ("nvidia-h100", "nvidia-h200"))
     paper = shipped["a8-3850"]
     assert "not measured by us" in paper.provenance
     assert (paper.k0, paper.k1, paper.recursion_point) == (400, 3000, 6016)
-    assert [device.capacity(4) for device in paper.devices] == [4305, 3008]
+    assert [hetmm.Device.capacity(device) for device in paper.devices] == [4305, 3008]
 
 
 def test_lookup_widens_from_the_users_own_to_an_estimate(card):
     def source(*trusted, **fields):
         device = dataclasses.replace(card, **fields)
-        return lookup.device_profile(device, trusted, profile_files.shipped())[1]
+        return lookup.device_profile(device, trusted, files.shipped())[1]
 
     mine = Profile("mine", "", devices=(gpu("NVIDIA H200"),))
     assert source(mine, name="NVIDIA H200", vendor="NVIDIA Corporation") == "mine"
@@ -59,9 +60,9 @@ def test_lookup_widens_from_the_users_own_to_an_estimate(card):
 
 
 def test_of_shipped_hosts_with_one_name_the_faster_is_assumed():
-    slower, faster = (profile_files.find(name).host for name in ("nvidia-h100", "nvidia-h200"))
+    slower, faster = (files.find(name).host for name in ("nvidia-h100", "nvidia-h200"))
     assert (slower.name, slower.cores) == (faster.name, faster.cores)
-    found = lookup.host_profile(profile_files.shipped(), slower.name, 16, 16, vector_bytes=64)
+    found = lookup.host_profile(files.shipped(), slower.name, 16, 16, vector_bytes=64)
     assert found == (faster, "nvidia-h200")
 
 
@@ -75,8 +76,8 @@ def test_a_profile_made_for_another_driver_is_noticed(card):
 
 def test_the_users_own_profile_is_used_unasked_and_its_pins_bind(own, pocl_pair):
     device = hetmm.devices()[pocl_pair[0]]
-    here = hetmm.Scheduler([])._inventory.host_only.host
-    profile_files.save(Profile("mine", "", here, (gpu(device.name),), k0=300), own / "mine.json")
+    here = session_of(hetmm.Scheduler([])).inventory.host_only.host
+    files.save(Profile("mine", "", here, (gpu(device.name),), k0=300), own / "mine.json")
     with hetmm.Scheduler([device.index]) as scheduler:
         assert "mine" in str(scheduler.plan(49, 49, 49))
         for n, kind in ((299, "blas"), (300, "opencl")):
@@ -114,7 +115,7 @@ def spoil(fields, place, value):
 )
 def test_a_bad_field_is_named_with_its_file(tmp_path, place, value, message):
     path = tmp_path / "bad.json"
-    profile_files.save(Profile("bad", "", host(), (gpu(),)), path)
+    files.save(Profile("bad", "", host(), (gpu(),)), path)
     fields = json.loads(path.read_text())
     spoil(fields, place, value)
     path.write_text(json.dumps(fields))
@@ -138,13 +139,13 @@ def test_an_unknown_name_lists_the_known_ones():
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "mine.json"
-    profile_files.save(Profile("old", ""), path)
+    files.save(Profile("old", ""), path)
 
     def disk_full(_):
         raise OSError("no space")
 
     monkeypatch.setattr("os.fsync", disk_full)
     with pytest.raises(OSError, match="no space"):
-        profile_files.save(Profile("new", ""), path)
-    assert profile_files.load(path).name == "old"
+        files.save(Profile("new", ""), path)
+    assert files.load(path).name == "old"
     assert list(tmp_path.iterdir()) == [path]

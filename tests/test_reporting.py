@@ -9,8 +9,8 @@ from support import launches, whole_numbers
 from timelines import intervals, tracks
 
 import hetmm
-from hetmm.engines.meter import ACTIVITIES
 from hetmm.engines.opencl import pinned
+from hetmm.engines.protocol import ACTIVITIES
 
 M, N, K = 384, 320, 256
 FLOPS = 2 * M * N * K

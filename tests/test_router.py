@@ -11,7 +11,8 @@ from support import launches, whole_numbers
 import hetmm
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
-from hetmm.router import Router
+from hetmm.runtime.routing import Router
+from hetmm.scheduler import session_of
 
 START_SECONDS = H200.devices[0].link.startup_seconds
 
@@ -22,8 +23,8 @@ class Program:
     def __init__(self, **options):
         self.host_only = machine(on=H200.host)
         self.listed, self.seconds = False, 0.0
-        self.fleet = SimpleNamespace(started=False, called_from_within=False, dismissed=set())
-        self.router = Router(hetmm.Scheduler(**options)._options, self, self.fleet)
+        self.engines = SimpleNamespace(started=False, dismissed=set())
+        self.router = Router(session_of(hetmm.Scheduler(**options)).options, self, self.engines)
 
     @property
     def machine(self):
@@ -31,13 +32,13 @@ class Program:
         return machine(*H200.devices, on=H200.host)
 
     def multiplies_on_blas(self, m, n, k):
-        blueprint = self.router.route(Problem(m, n, k))
-        self.seconds += blueprint.tiling.seconds
-        if blueprint.engines == (BLAS,):
-            self.router.spent_on_blas(blueprint.tiling.seconds)
+        plan = self.router.route(Problem(m, n, k)).plan
+        self.seconds += plan.tiling.seconds
+        if plan.engines == (BLAS,):
+            self.router.spent_on_blas(plan.tiling.seconds, plan.problem.flops)
             return True
-        self.seconds += 0 if self.fleet.started else START_SECONDS
-        self.fleet.started = True
+        self.seconds += 0 if self.engines.started else START_SECONDS
+        self.engines.started = True
         return False
 
 
@@ -65,7 +66,7 @@ def test_products_too_brief_for_any_device_never_pay_for_listing_them():
     assert all(program.multiplies_on_blas(256, 256, 256) for _ in range(20_000))
     assert program.seconds > 1
     assert not program.listed
-    assert program.router.direct_volume > 256**3
+    assert program.router.leaves_to_numpy(256, 256, 256, np.dtype("float32"))
 
 
 @pytest.mark.parametrize("sizes", [(700, 700, 700), (900, 900, 900), (8192, 1, 8192)])
@@ -73,7 +74,7 @@ def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
     program = Program()
     assert all(program.multiplies_on_blas(*sizes) for _ in range(10_000))
     assert program.listed
-    assert (*sizes, "float32") in program.router.direct_shapes
+    assert program.router.leaves_to_numpy(*sizes, np.dtype("float32"))
 
 
 def test_a_deterministic_scheduler_does_not_wait():

@@ -10,8 +10,9 @@ from support import whole_numbers
 from timelines import intervals
 
 import hetmm
-from hetmm.engines.opencl import events
-from hetmm.runtime.attempt import LaneFeed
+from hetmm.engines.opencl.commands import Commands
+from hetmm.runtime.work import LaneWork
+from hetmm.scheduler import session_of
 
 
 def assert_all_worked(scheduler, count):
@@ -60,20 +61,20 @@ def test_deterministic_bits_and_shares_survive_random_delays(
     device, pocl_pair, monkeypatch, m, n, k
 ):
     """Beside a GPU, PoCL rounds differently, so a tile that changed engines would show."""
-    take, dice = LaneFeed.take, random.Random(0)
+    check, dice = LaneWork.check, random.Random(0)
 
-    def tardy_take(feed):
-        time.sleep(dice.random() * delays[feed.meter.name])
-        return take(feed)
+    def tardy_check(work):
+        time.sleep(dice.random() * delays[work.meter.name])
+        check(work)
 
-    monkeypatch.setattr(LaneFeed, "take", tardy_take)
+    monkeypatch.setattr(LaneWork, "check", tardy_check)
     a, b = (np.random.default_rng(0).standard_normal(x, "float32") for x in ((m, k), (k, n)))
     options = {"use_cpu": False, "k1": 0, "deterministic": True, "memory_limit": 1 << 20}
     outcomes = set()
     with hetmm.Scheduler([device, pocl_pair[1]], **options) as scheduler:
         for laggard in (0, 1, 0, 1):
-            names = scheduler._inventory.devices
-            delays = {name: 0.01 * (index == laggard) for index, name in enumerate(names)}
+            names = session_of(scheduler).inventory.devices
+            delays = {name: 0.002 * (index == laggard) for index, name in enumerate(names)}
             bits = scheduler.matmul(a, b).tobytes()
             outcomes.add((bits, *(engine.flops for engine in scheduler.report.engines)))
             assert_all_worked(scheduler, 2)
@@ -87,18 +88,18 @@ def test_a_slow_device_loses_its_work_and_beta_is_applied_once(
 ):
     """The slow one sees its first kernels finish, then no more until all is done elsewhere."""
     pretend(pocl_pair[1], shares_host_memory=not staged)
-    retire, done, patience = events.Auditor.retire, {}, time.monotonic() + 60
+    retire, done, patience = Commands.check, {}, time.monotonic() + 60
 
-    def slow_retire(auditor, command, *arguments, **options):
-        meter = auditor._meter
+    def slow_retire(commands, command, *arguments, **options):
+        meter = commands.meter
         done[meter.name] = meter
         while meter.name.endswith("#2") and meter.flops and time.monotonic() < patience:
             if sum(x.bytes_from_device for x in [*done.values()]) >= wanted_bytes:
                 break
             time.sleep(0.01)
-        retire(auditor, command, *arguments, **options)
+        retire(commands, command, *arguments, **options)
 
-    monkeypatch.setattr(events.Auditor, "retire", slow_retire)
+    monkeypatch.setattr(Commands, "check", slow_retire)
     a, b, c = (whole_numbers((384, 384), seed=seed) for seed in range(3))
     expected = a @ b + c
     # A group of tiles is recalled whole, but a lone tile in hand stays where it is.

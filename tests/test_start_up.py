@@ -6,9 +6,10 @@ import pytest
 from support import launches, whole_numbers
 
 import hetmm
-from hetmm.engines.opencl import discovery, kernels
-from hetmm.engines.opencl.kernels import programs
-from hetmm.planning.formats import MMA_BF16X6, PORTABLE
+from hetmm.engines.opencl import discovery
+from hetmm.engines.opencl.kernels import programs, trials
+
+MMA_BF16X6, PORTABLE = "mma-bf16x6", "portable"
 
 A, B = whole_numbers((150, 130)), whole_numbers((130, 140), seed=1)
 
@@ -23,6 +24,9 @@ class Impostor:
 
     def __getattr__(self, name):
         return getattr(self._kernel, name)
+
+    def widths(self):
+        return [self]
 
 
 class Forgetful(Impostor):
@@ -45,14 +49,14 @@ FLAWS = [Forgetful, Unlaunchable, unbuildable]
 @pytest.fixture
 def spoil(monkeypatch):
     """`spoil(name, flaw)` makes `flaw(portable kernel, name)` of every new kernel of that name."""
-    build = kernels.build
+    build = trials.build
 
     def change(spoilt, flaw):
         def flawed_build(context, name, dtype, parameters=None):
             kernel = build(context, PORTABLE, dtype)
             return flaw(kernel, name) if name == spoilt else kernel
 
-        monkeypatch.setattr(kernels, "build", flawed_build)
+        monkeypatch.setattr(trials, "build", flawed_build)
 
     return change
 
@@ -102,7 +106,7 @@ def test_a_sound_tensor_kernel_runs_only_if_it_is_faster(
 ):
     spoil(MMA_BF16X6, Impostor)
     timings = {MMA_BF16X6: seconds, PORTABLE: 1.0}
-    monkeypatch.setattr(kernels, "measure", lambda queue, kernel, *_: timings[kernel.name])
+    monkeypatch.setattr(trials, "measure", lambda queue, kernel, *_: timings[kernel.name])
     with hetmm.Scheduler([tensor_device], use_cpu=False) as scheduler:
         np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
         assert [engine.kernel for engine in scheduler.report.engines] == [chosen]

@@ -9,7 +9,7 @@ import threadpoolctl
 from support import launches
 
 import hetmm
-from hetmm.runtime import cores
+from hetmm.host import processor
 
 ONES = np.ones((256, 256), "float32")
 
@@ -82,10 +82,14 @@ def test_overlapping_jobs_give_blas_its_threads_back():
     def threads():
         return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
 
-    before, first, second = threads(), cores.leaving_some(1), cores.leaving_some(1)
-    first.__enter__()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    assert 1 in threads()
-    second.__exit__(None, None, None)
+    def hold(index):
+        with processor.blas_held_to(1):
+            together.wait()
+            assert 1 in threads()
+            together.wait()
+
+    before, together = threads(), threading.Barrier(2)
+    on_threads(2, hold)
     assert threads() == before
+    with threadpoolctl.threadpool_limits(1):  # and this thread may set limits again
+        assert set(threads()) == {1}

@@ -7,14 +7,14 @@ from support import launches, whole_numbers
 import hetmm
 from hetmm import cli
 from hetmm.errors import EngineFault
-from hetmm.planning import profile_files
+from hetmm.profiles import files
 from hetmm.tuning import device as device_tuning
 
 
 @pytest.fixture
 def brief(monkeypatch, tmp_path):
     """Tuning at small sizes, for a user whose profiles are in the folder that this returns."""
-    monkeypatch.setattr(profile_files, "user_folder", lambda: tmp_path / "profiles")
+    monkeypatch.setattr(files, "user_folder", lambda: tmp_path / "profiles")
     monkeypatch.setattr("hetmm.tuning.host._PACKED_BYTES", 32 << 20)
     monkeypatch.setattr("hetmm.tuning.device._SIZES", (128, 256))
     monkeypatch.setattr("hetmm.tuning.device._SUSTAINED_SECONDS", 0.01)
@@ -29,7 +29,7 @@ def test_a_tuned_profile_is_saved_unpinned_and_then_used(brief, device, capsys):
     assert "fitting the cost model" in printed.err
     assert all(word in printed.out for word in ("K0", "K1", "Recursion point", "not pinned"))
 
-    profile = profile_files.load(brief / "default.json")
+    profile = files.load(brief / "default.json")
     assert (profile.k0, profile.k1, profile.recursion_point) == (None, None, None)
     (measured,) = profile.devices
     assert (measured.name, measured.driver) == (
@@ -48,7 +48,7 @@ def test_thresholds_are_pinned_only_when_asked(brief, tmp_path):
     path = tmp_path / "pinned.json"
     flags = ["--devices", "none", "--seconds", "1", "--k0", "77", "-o", str(path)]
     assert cli.main(["tune", *flags, "--pin"]) == 0
-    assert profile_files.load(path).k0 == 77
+    assert files.load(path).k0 == 77
     assert not brief.exists()
 
 
@@ -58,13 +58,13 @@ def test_an_unwritable_place_is_refused_before_measuring(tmp_path, capsys):
 
 
 def test_the_search_discards_parameters_that_answer_wrongly():
-    class Gauges:
+    class Timers:
         def search_space(self, dtype):
             return [{"speed": speed} for speed in (1, 2, 9, 3, 1)]
 
-        def timer(self, name, dtype, parameters):
+        def for_kernel(self, name, dtype, parameters):
             if parameters["speed"] == 9:
                 raise EngineFault("failed its self-check")
             return lambda n: 1 / parameters["speed"]
 
-    assert device_tuning._search(Gauges(), np.dtype("f"), 64, deadline=np.inf) == {"speed": 3}
+    assert device_tuning._search(Timers(), np.dtype("f"), 64, deadline=np.inf) == {"speed": 3}

@@ -6,7 +6,7 @@ from machines import gpu, host
 from support import launches, whole_numbers
 
 import hetmm
-from hetmm.planning.profiles import Profile
+from hetmm.profiles.schema import Profile
 
 SHAPES = [(64, 64, 64), (65, 67, 69), (130, 47, 301), (33, 255, 18)]
 

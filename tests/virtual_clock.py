@@ -4,9 +4,9 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from hetmm.planning import lowering, planner
+from hetmm.planning import planner, tasks
 from hetmm.planning.machine import Accelerator, Machine
-from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile, Link, Rate
+from hetmm.profiles.schema import DeviceProfile, HostProfile, KernelProfile, Link, Rate
 from hetmm.runtime.balancing import Balancer
 
 TERAFLOP = 0.5e12
@@ -25,7 +25,9 @@ def lanes_for(problem, teraflops, memory_bytes=16 << 30):
         profile = DeviceProfile("gpu", "gpu", memory_bytes, memory_bytes, False, _LINK, (kernel,))
         accelerators.append(Accelerator(str(index), profile, memory_bytes))
     machine = Machine("virtual", _HOST, tuple(accelerators), use_cpu=False, k1=0)
-    return lowering.lower(planner.plan(machine, problem))
+    plan = planner.plan(machine, problem)
+    (region,) = tasks.regions(plan)
+    return tasks.lanes(plan, region)
 
 
 @dataclass
@@ -35,13 +37,13 @@ class Outcome:
     """The tiles that each engine finished."""
 
 
-def play(lanes, teraflops, symmetric=False, change=(math.inf, None), adaptive=True):
+def play(lanes, teraflops, change=(math.inf, None)):
     """`change` is a time, and the speeds from then on."""
     terms_done = {lane.engine: 0.0 for lane in lanes}
-    balancer, now = Balancer(lanes, symmetric, adaptive, terms_done.get), 0.0
+    balancer, now = Balancer(lanes, terms_done.get), 0.0
     outcome = Outcome(done={lane.engine: [] for lane in lanes})
     hands = {lane.engine: deque() for lane in lanes}
-    total = sum(_terms(task, symmetric) for lane in lanes for task in lane.tasks)
+    total = sum(task.terms for lane in lanes for task in lane.tasks)
     look_seconds = total / (sum(teraflops) * TERAFLOP) / _LOOKS_PER_JOB
     working = set(hands)
     while True:
@@ -51,7 +53,7 @@ def play(lanes, teraflops, symmetric=False, change=(math.inf, None), adaptive=Tr
                 and _has_room(hands[engine])
                 and (task := balancer.claim(engine, now))
             ):
-                terms = _terms(task, symmetric)
+                terms = task.terms
                 hands[engine].append(_Work(task, terms, terms))
             if not balancer.might_get_more(engine):
                 balancer.retire(engine)
@@ -80,7 +82,7 @@ def play(lanes, teraflops, symmetric=False, change=(math.inf, None), adaptive=Tr
 
 @dataclass
 class _Work:
-    task: lowering.Task
+    task: tasks.Task
     terms: int
     left: float
 
@@ -90,7 +92,3 @@ def _has_room(hand):
     if hand and len(hand[-1].task.tiles) > 1:
         return len(hand) == 1 and hand[0].left < hand[0].terms / 8
     return len(hand) < 8
-
-
-def _terms(task, symmetric):
-    return sum(tile.terms(symmetric) for tile in task.tiles)

@@ -10,15 +10,14 @@ import numpy as np
 import pyopencl as cl
 
 from experiments.stopwatch import Missing
-from hetmm.device import Device
-from hetmm.engines.opencl import discovery, kernels, links
-from hetmm.engines.opencl.kernels.contract import Layout, Panel
-from hetmm.host.extent import Extent
-from hetmm.planning.formats import PORTABLE, round_up
+from hetmm.engines.opencl import discovery
+from hetmm.engines.opencl.commands import profiled_queue
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, build
+from hetmm.profiles.kernels import PORTABLE, round_up
+from hetmm.profiles.schema import Device
 
 _SOURCE = Path(__file__).with_name("kernels.cl")
 
-_ORDINARY = Extent(smallest=1e-20, largest=1e10)
 """Taken on trust. It is hetmm's pipeline that looks for inf, NaN and extreme magnitudes."""
 
 
@@ -27,7 +26,7 @@ class RoundTrip:
 
     def __init__(self, device: Device) -> None:
         self._context = discovery.context(device)
-        self._queue = links.profiled_queue(self._context)
+        self._queue = profiled_queue(self._context)
         self._buffers: dict[str, cl.Buffer] = {}
 
     def __call__(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> float:
@@ -83,7 +82,7 @@ class HetmmKernel(RoundTrip):
         if tensor_cores and device.kernels["float32"][0] == PORTABLE:
             raise Missing(f"{device.name} has no tensor cores that hetmm can use")
         self._kernel = functools.cache(
-            lambda dtype: kernels.build(
+            lambda dtype: build(
                 self._context, device.kernels[dtype.name][0 if tensor_cores else -1], dtype
             )
         )
@@ -94,14 +93,12 @@ class HetmmKernel(RoundTrip):
         kernel, (a, b, c) = self._kernel(dtype), buffers
         layouts = {"left": Layout(1, m, k, True), "right": Layout(1, n, k, False)}
         left, right = (
-            Panel(self._buffer(side, kernel.panel_bytes(layout)), layout, _ORDINARY)
+            Panel(self._buffer(side, kernel.panel_bytes(layout)), layout)
             for side, layout in layouts.items()
         )
-        return [
-            *kernel.prepare(self._queue, a, left, ()),
-            *kernel.prepare(self._queue, b, right, ()),
-            kernel.multiply(self._queue, left, right, c, (), accumulate=False, upper=False),
-        ]
+        multiply = kernel.multiply(left, right, c, accumulate=False, upper=False)
+        launches = *kernel.prepare(a, left), *kernel.prepare(b, right), multiply
+        return [launch(self._queue, ()) for launch in launches]
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Time hetmm beside a pinned PyTorch pipeline, cuBLASXt, CuPy and PyTorch round trips, and NumPy.
 
-Time is wall clock from host arrays in to a host array out. All share the same arrays in
-one process; each is warmed up, the median run counts, and every answer is checked against float64.
+Time is wall clock from host arrays in to a host array out. All share the same arrays in one
+process. Each is warmed up, the median run counts, and each run's answer is checked in float64.
 
     python -m experiments.peers --json peers.json
     python -m experiments.peers --cases 'square-*' gram --no-peers
@@ -28,9 +28,8 @@ from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 from hetmm.tuning.output import show
 
+_BURST_SECONDS = 0.05
 _HOPELESS = 1.5  # a peer this many times slower than the best so far is dropped early
-_LEAST_SECONDS = 0.3
-_BRIEF_WARM_UPS = 3
 
 
 def main(argv: Sequence[str]) -> int:
@@ -43,9 +42,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(str(error))
 
     results = Results(cases, parser.command(argv), arguments.json)
-    stopwatch = Stopwatch(
-        arguments.repeats, least_seconds=_LEAST_SECONDS, brief_warm_ups=_BRIEF_WARM_UPS
-    )
+    stopwatch = Stopwatch(arguments.repeats, burst_seconds=_BURST_SECONDS * min(arguments.scale, 1))
     options = scheduler_options(arguments)
     with hetmm.Scheduler(**options) as scheduler:
         for shape in dict.fromkeys(case.shape for case in cases):
@@ -92,7 +89,7 @@ def _parser() -> Parser:
         "--repeats",
         type=positive_number,
         default=5,
-        help=f"timed runs (default: 5); brief calls get up to 40, or {_LEAST_SECONDS} s of them",
+        help="timed runs (default: 5); brief calls get more, each timed as a burst",
     )
     peers = [*PEERS, RESIDENT]
     parser.add_argument(

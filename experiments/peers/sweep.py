@@ -13,7 +13,7 @@ from hetmm.tuning.benchmark import CheckedProduct
 
 _PAST_THE_PEAK = 1.15  # a value this much slower than the best ends the search in its direction
 # A run of under half a second is cheap to repeat, and is swayed by a new value's set-up.
-_TRIAL = Stopwatch(repeats=2, hopeless_seconds=0.5, least_seconds=0.01, brief_warm_ups=1)
+_TRIAL = Stopwatch(repeats=2, hopeless_seconds=0.5, burst_seconds=0.03)
 
 
 class Refused(RuntimeError):

@@ -3,13 +3,13 @@
     python -m experiments.scaling.projection
 
 The steps are those that `hetmm.mpi` would take, with one rank on each node. A step lasts as long
-as its multiply or the arrival of the next step's panels, whichever is longer.
+as its multiply or the arrival of the next step's blocks, whichever is longer.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import mpi4py
 import numpy as np
@@ -18,7 +18,8 @@ import hetmm
 from experiments import plots, records
 from experiments.command import Parser
 from experiments.scaling import figures
-from hetmm.planning.shapes import Side
+from hetmm.planning import planner
+from hetmm.planning.shapes import Problem, Side
 
 _NODES = (1, 2, 4, 8, 16, 32, 64)
 _FLOAT32 = np.dtype("float32")
@@ -33,12 +34,12 @@ class Cluster:
     def pipelined(self, n: int, down: int, across: int) -> float:
         """The seconds that `summa` takes on a grid, or `matmul` if `across` is 1."""
         mpi4py.rc.initialize = False
-        from hetmm.mpi import layout, panels
+        from hetmm.mpi import distribution, steps
 
-        block = layout.Block(n // down, n // across, _FLOAT32)
-        spread = layout.Spread.of([block] * (down * across), across, "A")
+        block = distribution.Holding(n // down, n // across, _FLOAT32)
+        spread = distribution.Spread.of([block] * (down * across), across, "A")
         multiplies, arrivals = [], []
-        for step in panels.steps(layout.Layout(spread, spread), 0):
+        for step in steps.cut(distribution.Distribution(spread, spread), 0):
             depth, width = len(step.inner), len(step.columns)
             seconds = self._multiply(block.rows, width, depth, kept=step.columns.start > 0)
             multiplies.append(seconds + self._adding(block.rows * width * (step.inner.start > 0)))
@@ -51,12 +52,12 @@ class Cluster:
         return multiplies + self._arrival(n * (n - edge))
 
     def _multiply(self, m: int, n: int, k: int, kept: bool) -> float:
-        problem = self.node._problem([m, n, k], _FLOAT32, None)
-        return self.node._planner().plan(replace(problem, left=Side(kept=kept))).tiling.seconds
+        problem = Problem(m, n, k, left=Side(kept=kept))
+        return planner.plan(self.node.plan(m, n, k).machine, problem).predicted_seconds
 
     def _adding(self, entries: int) -> float:
         """The model has no beta, so adding to C is charged as one more copy, not overlapped."""
-        host = self.node._planner().machine.host
+        host = self.node.plan(1, 1, 1).machine.host
         return entries * _FLOAT32.itemsize / host.packing_bytes_per_second
 
     def _arrival(self, entries: int) -> float:

@@ -63,7 +63,7 @@ class TimedScheduler(hetmm.Scheduler):
         if self._local is None:
             super().gemm(a, b, c, beta=beta, **options)
         else:
-            product = self._local(np.asarray(Argument.of(a).array), b)
+            product = self._local(np.asarray(Argument(a).array), b)
             c[...] = product + beta * c if beta else product
         seconds = busy = time.perf_counter() - start
         if any(engine.launches for engine in self.report.engines):

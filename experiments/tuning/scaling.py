@@ -12,8 +12,8 @@ import hetmm
 from experiments import plots
 from experiments.records import Record, Row
 from experiments.tuning.bench import Bench
-from hetmm.planning import profile_files
-from hetmm.planning.profiles import Profile
+from hetmm.profiles import files
+from hetmm.profiles.schema import Profile
 
 _GPU_SIZES = (8192, 16384, 32768, 65536, 131072)
 _MOST_GPUS = 8
@@ -30,7 +30,7 @@ def imagined(profile: Profile, *, use_cpu: bool = True) -> hetmm.Scheduler:
 
 def with_gpus(name: str, count: int) -> Profile:
     """The named machine with copies of its first device, each on a link of its own."""
-    profile = _unpinned(profile_files.find(name))
+    profile = _unpinned(files.find(name))
     return replace(profile, devices=count * profile.devices[:1])
 
 
@@ -40,7 +40,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         for n in _GPU_SIZES:
             yield {"profile": bench.profile, "gpus": count, **_predicted(scheduler, n)}
 
-    papers = profile_files.find(_APU_PROFILE)
+    papers = files.find(_APU_PROFILE)
     free, (gpu, apu) = _unpinned(papers), papers.devices
     machines = {
         "GPU + APU + CPU": imagined(free),

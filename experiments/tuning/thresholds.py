@@ -13,6 +13,7 @@ from typing import Any
 from experiments import plots
 from experiments.records import Record, Row
 from experiments.tuning.bench import Bench, Variant, caption, describe
+from hetmm.scheduler import session_of
 
 _K0_SIZES = (128, 256, 384, 512, 768, 1024, 1536, 2048)
 _K1_SIZES = (512, 1024, 2048, 3000, 4096, 6000, 8192)
@@ -20,7 +21,7 @@ _K1_SIZES = (512, 1024, 2048, 3000, 4096, 6000, 8192)
 
 def measure_k0(bench: Bench) -> Iterator[Row]:
     device = bench.devices[:1]
-    chosen = bench.scheduler(device)._thresholds("float32").k0
+    chosen = session_of(bench.scheduler(device)).thresholds("float32").k0
     sides = {"BLAS": bench.scheduler([]), "one device": bench.scheduler(device, use_cpu=False)}
     yield {**describe(device), "threshold": "K0", "chosen": chosen, "sides": list(sides)}
     # The device goes through every size first, so that it need not wait for BLAS to rest.
@@ -31,7 +32,7 @@ def measure_k0(bench: Bench) -> Iterator[Row]:
 
 def measure_k1(bench: Bench) -> Iterator[Row]:
     devices = bench.several_devices
-    chosen = bench.scheduler(devices)._thresholds("float32").k1
+    chosen = session_of(bench.scheduler(devices)).thresholds("float32").k1
     sides = {
         "one device": bench.scheduler(devices[:1], use_cpu=False),
         "all devices": bench.scheduler(devices, use_cpu=False, k1=0),

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hetmm import functions, options
-from hetmm.batch import entries, grouping
-from hetmm.batch.execution import Execution
-from hetmm.planning.formats import KERNELS
-from hetmm.scheduler import Scheduler
+from hetmm.batch import grouping, queued
+from hetmm.batch.queued import Queued
+from hetmm.engines.protocol import MULTIPLY
+from hetmm.operands.arguments import summed_in
+from hetmm.operands.call import Call
+from hetmm.planning.machine import BLAS
+from hetmm.planning.shapes import Problem
+from hetmm.profiles.kernels import KERNELS
+from hetmm.runtime.options import whole_number
+from hetmm.runtime.report import Recording
+from hetmm.runtime.routing import Restriction
+from hetmm.runtime.session import Session
+from hetmm.scheduler import Scheduler, session_of
 
 __all__ = ["Batch"]
 
@@ -38,43 +50,93 @@ class Batch:
         max_batch_size: int = 65536,
         kernel: str | None = None,
     ) -> None:
-        self._scheduler, self._kernel = functions.checked_scheduler(scheduler), kernel
-        self._most = options.whole_number(max_batch_size, "max_batch_size", least=1)
-        self._queue: list[entries.Entry] = []
+        session = session_of(scheduler)
+        self._scheduler, self._only = scheduler, Restriction(kernel)
+        self._most = whole_number(max_batch_size, "max_batch_size", least=1)
+        self._queue: list[Queued] = []
+        self._precision = None
         if kernel not in (None, "blas"):
-            offered = self._execution().kernels_offered()
+            devices = session.router.machine().accelerators
+            offered = sorted({each.name for device in devices for each in device.profile.kernels})
             if kernel not in offered:
-                known = "no chosen device has" if kernel in KERNELS else "there is no"
+                known = "no chosen device has" if kernel in tuple(KERNELS) else "there is no"
                 raise ValueError(f"{known} kernel {kernel!r}: choose from {['blas', *offered]}")
+            self._precision = "high" if KERNELS[kernel].precision == "high" else None
 
     def add(self, a: Any, b: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Queue `a @ b`, and return the array that `execute` fills. Nothing is read until then."""
-        entry = entries.checked(a, b, out)
+        product = queued.checked(a, b, out)
         if len(self._queue) >= self._most:
             self.execute()
-        self._queue.append(entry)
-        return entry.out
+        self._queue.append(product)
+        return product.out
 
     def execute(self) -> None:
         """Run the queue and empty it. After an error it holds the products still to be done."""
-        execution = self._execution()
+        session, done = session_of(self._scheduler), set[int]()
+        label, start = f"a batch of {len(self._queue)}", time.perf_counter()
         try:
-            execution.run(grouping.waves(self._queue))
+            with Recording(session.recorder, label, start) as recording:
+                for wave in grouping.waves(self._queue):
+                    self._run(wave, session, recording, done)
+            self._queue = []
         except BaseException:
-            self._queue = [entry for entry in self._queue if id(entry) not in execution.done]
+            self._queue = [each for each in self._queue if id(each) not in done]
             raise
-        self._queue = []
 
     def clear(self) -> None:
         """Forget the queue without running it."""
         self._queue = []
 
     def estimated_seconds(self) -> float:
-        """What `execute` is predicted to take once the devices are warm."""
-        return self._execution().predict(grouping.waves(self._queue))
+        """What `execute` is predicted to take once the devices are warm, if nothing overlapped."""
+        session = session_of(self._scheduler)
+        precision, waves = session.precision(self._precision), grouping.waves(self._queue)
+        problems = [group.problem(precision) for wave in waves for group in grouping.groups(wave)]
+        for each in self._queue:
+            if each.kind is None:
+                (batch, m, n, k, _), dtype = (
+                    Call(each.a, each.b, each.out).shapes,
+                    summed_in(each.dtype),
+                )
+                problems.append(
+                    Problem(m, n, k, dtype.name, dtype.itemsize, math.prod(batch), precision)
+                )
+        plans = (session.router.when_warm(x, self._only).plan for x in problems if x.flops)
+        return float(sum(plan.predicted_seconds for plan in plans))
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def _execution(self) -> Execution:
-        return Execution(self._scheduler or functions.default_scheduler(), self._kernel)
+    def _run(
+        self, wave: Sequence[Queued], session: Session, recording: Recording, done: set[int]
+    ) -> None:
+        """No product of a wave reads what another writes, so a group may be run again."""
+        precision, planned = session.precision(self._precision), []
+        for group in grouping.groups(wave):
+            problem = group.problem(precision)
+            if session.router.leaves_each_to_numpy(problem, self._only):
+                _by_numpy(group.products, problem, session, recording)
+                done.update(map(id, group.products))
+            else:
+                planned.append((group, problem))
+        session.multiply_all([x.product(problem) for x, problem in planned], recording, self._only)
+        done.update(id(each) for group, _ in planned for each in group.products)
+        multiply = functools.partial(session.multiply, recording=recording, only=self._only)
+        for each in wave:
+            if each.kind is None:
+                Call(each.a, each.b, each.out).perform(multiply, precision)
+                done.add(id(each))
+
+
+def _by_numpy(
+    products: Sequence[Queued], problem: Problem, session: Session, recording: Recording
+) -> None:
+    """NumPy needs no stack, so nothing is gathered."""
+    start, meter = time.perf_counter(), recording.meter(BLAS, "blas")
+    with np.errstate(all="ignore"):
+        for each in products:
+            np.matmul(each.a, each.b, each.out, dtype=summed_in(each.dtype))
+    meter.spent(MULTIPLY, start)
+    meter.flops += problem.flops
+    session.router.spent_on_blas(time.perf_counter() - start, problem.flops)

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetmm.batch.entries import Entry
-from hetmm.operands.call import summed_in
+from hetmm.batch.queued import Queued
+from hetmm.operands.arguments import summed_in
+from hetmm.operands.call import Product
+from hetmm.operands.sink import Sink
+from hetmm.operands.sources import ListStack
 from hetmm.planning.shapes import Problem, Side
 
 _MANY = 4
@@ -20,71 +23,84 @@ _MANY = 4
 class Group:
     """Products of one shape and type."""
 
-    entries: list[Entry]
+    products: list[Queued]
     shared: Hashable | None
     """The side and footing of an operand that they all have, and other groups may."""
 
     def problem(self, precision: str) -> Problem:
-        first = self.entries[0]
+        first = self.products[0]
         (m, k), n, dtype = first.a.shape, first.b.shape[1], summed_in(first.dtype)
         left, right = (self._side(index) for index in range(2))
         return Problem(
-            *(m, n, k, dtype.name, dtype.itemsize, len(self.entries), precision),
-            in_place=False,
-            stackable=len(self.entries) == 1 or left.stacked or right.stacked,
+            m,
+            n,
+            k,
+            dtype.name,
+            dtype.itemsize,
+            count=len(self.products),
+            precision=precision,
+            suits_blas=False,
+            stackable=len(self.products) == 1 or left.stacked or right.stacked,
             fewest_launches=True,
             left=left,
             right=right,
         )
 
-    def names(self, index: int) -> Sequence[Hashable]:
-        """One for each left (0) or right (1) operand, equal only if the whole group has the same.
+    def product(self, problem: Problem) -> Product:
+        first, products = self.products[0], self.products
+        left, right = [each.a for each in products], [each.b.T for each in products]
+        out = ListStack([np.asarray(each.out) for each in products], None, repeats=False)
+        return Product(
+            problem,
+            self._source(left, 0, problem.left),
+            self._source(right, 1, problem.right),
+            Sink(out, summed_in(first.dtype), first.dtype),
+        )
 
-        A launch may take one matrix for all its products on one side, but not on both.
-        """
-        first = self.entries[0]
-        if self._side(index).stacked:
-            return [id(entry) for entry in self.entries]
-        return [(first.footings[index], (first.a, first.b)[index].dtype)] * len(self.entries)
+    def _source(self, matrices: list[np.ndarray], index: int, side: Side) -> ListStack:
+        """One matrix has one name in every group, so that it is uploaded once."""
+        first = self.products[0]
+        name = id(first) if side.stacked else first.footings[index]
+        return ListStack(matrices, (index, name, matrices[0].dtype), repeats=not side.stacked)
 
     def _side(self, index: int) -> Side:
-        footing = self.entries[0].footings[index]
-        stacked = any(entry.footings[index] != footing for entry in reversed(self.entries))
+        footing = self.products[0].footings[index]
+        stacked = any(each.footings[index] != footing for each in reversed(self.products))
         return Side(stacked, shared=self.shared == (index, footing))
 
 
-def waves(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Running the waves in turn, each in any order, equals running the entries in order.
+def waves(products: Sequence[Queued]) -> list[list[Queued]]:
+    """Running the waves in turn, each in any order, equals running the products in order.
 
     Arrays whose spans of memory overlap, directly or through others, count as one place.
     """
-    if not entries:
+    if not products:
         return []
-    spans = np.array([footing[:2] for entry in entries for footing in entry.footings], np.uint64)
+    spans = np.array([footing[:2] for each in products for footing in each.footings], np.uint64)
     order = np.argsort(spans[:, 0], kind="stable")
     starts, reach = spans[order, 0], np.maximum.accumulate(spans[order, 1])
     places = np.empty(len(spans), int)
     places[order] = np.cumsum(np.concatenate(([False], starts[1:] >= reach[:-1])))
 
     written, used = [0] * len(spans), [0] * len(spans)  # the waves up to the last that does so
-    result: list[list[Entry]] = []
-    for entry, (a, b, out) in zip(entries, places.reshape(-1, 3).tolist(), strict=True):
+    result: list[list[Queued]] = []
+    for each, (a, b, out) in zip(products, places.reshape(-1, 3).tolist(), strict=True):
         wave = max(written[a], written[b], used[out])
         if wave == len(result):
             result.append([])
-        result[wave].append(entry)
+        result[wave].append(each)
         written[out] = wave + 1
         for place in (a, b, out):
             used[place] = max(used[place], wave + 1)
     return result
 
 
-def groups(wave: Sequence[Entry]) -> list[Group]:
-    """The groups of the entries that can be stacked. Those that share an operand are neighbours."""
-    stackable = [entry for entry in wave if entry.kind is not None]
-    uses = Counter((side, entry.footings[side]) for entry in stackable for side in range(2))
-    members: dict[Hashable, dict[Hashable, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for entry in stackable:
-        operand = max((0, entry.footings[0]), (1, entry.footings[1]), key=uses.__getitem__)
-        members[operand if uses[operand] >= _MANY else None][entry.kind].append(entry)
-    return [Group(each, shared) for shared, kinds in members.items() for each in kinds.values()]
+def groups(wave: Sequence[Queued]) -> list[Group]:
+    """The groups of those that can be stacked. Those that share an operand are neighbours."""
+    stackable = [each for each in wave if each.kind is not None]
+    uses = Counter((side, each.footings[side]) for each in stackable for side in range(2))
+    members: dict[Hashable, dict[Hashable, list[Queued]]] = defaultdict(lambda: defaultdict(list))
+    for each in stackable:
+        operand = max((0, each.footings[0]), (1, each.footings[1]), key=uses.__getitem__)
+        members[operand if uses[operand] >= _MANY else None][each.kind].append(each)
+    return [Group(x, shared) for shared, kinds in members.items() for x in kinds.values()]

@@ -30,7 +30,7 @@ _HEADER_READERS = {
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Header:
     """Where an array lies in its file."""
 
     shape: tuple[int, ...]
@@ -54,17 +54,17 @@ def read(path: Path) -> np.ndarray:
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{path} is not a regular file, so it cannot be memory-mapped")
     with path.open("rb") as file:
-        layout = _read_header(file, path)
-        if layout.dtype.hasobject:
+        header = _read_header(file, path)
+        if header.dtype.hasobject:
             raise ValueError(f"{path} holds pickled Python objects, which hetmm never loads")
-        if layout.dtype.kind not in "biufc":
-            raise ValueError(f"{path} holds {layout.dtype}, which is not a numeric type")
-        if status.st_size < layout.file_bytes:
+        if header.dtype.kind not in "biufc":
+            raise ValueError(f"{path} holds {header.dtype}, which is not a numeric type")
+        if status.st_size < header.file_bytes:
             raise ValueError(
                 f"{path} is truncated: it has {status.st_size} bytes, "
-                f"but {layout.dtype.name} of shape {layout.shape} needs {layout.file_bytes}"
+                f"but {header.dtype.name} of shape {header.shape} needs {header.file_bytes}"
             )
-        return layout.map(file, "r")
+        return header.map(file, "r")
 
 
 @contextmanager
@@ -73,21 +73,21 @@ def create(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.n
 
     Its disk space is reserved first, since a map that outgrows its disk kills the process.
     """
-    header = io.BytesIO()
+    text = io.BytesIO()
     fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    npy_format.write_array_header_1_0(header, fields)
-    layout = _Layout(shape, dtype, fortran_order=False, offset=header.tell())
+    npy_format.write_array_header_1_0(text, fields)
+    header = _Header(shape, dtype, fortran_order=False, offset=text.tell())
     with _replacing(path) as file:
-        _reserve(file, layout.file_bytes, path)
-        file.write(header.getvalue())
+        _reserve(file, header.file_bytes, path)
+        file.write(text.getvalue())
         file.flush()
-        array = layout.map(file, "r+")
+        array = header.map(file, "r+")
         yield array
         if isinstance(array, np.memmap):
             array.flush()
 
 
-def _read_header(file: BinaryIO, path: Path) -> _Layout:
+def _read_header(file: BinaryIO, path: Path) -> _Header:
     magic = file.read(npy_format.MAGIC_LEN)
     if magic.startswith(_ZIP_MAGIC):
         raise ValueError(f"{path} is a .npz or zip archive, not a .npy file; unzip it first")
@@ -104,7 +104,7 @@ def _read_header(file: BinaryIO, path: Path) -> _Layout:
         raise ValueError(f"{path} has a truncated or damaged header") from error
     if any(length < 0 for length in shape):
         raise ValueError(f"{path} has a damaged header, with the shape {shape}")
-    return _Layout(shape, dtype, fortran_order, offset=file.tell())
+    return _Header(shape, dtype, fortran_order, offset=file.tell())
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 
 import hetmm
-from hetmm import hardware
+from hetmm.engines import hardware
+from hetmm.scheduler import session_of
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import show, table
 from hetmm.units import format_bytes
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _probe(options: dict[str, Any]) -> Record:
     with hetmm.Scheduler(**options) as scheduler:
-        thresholds = {dtype: scheduler._thresholds(dtype) for dtype in _DTYPES}
+        thresholds = {dtype: session_of(scheduler).thresholds(dtype) for dtype in _DTYPES}
     devices = [_probe_device(device, options) for device in hetmm.devices()]
     return {
         "version": hetmm.__version__,
@@ -62,7 +63,7 @@ def _probe_device(device: hetmm.Device, options: dict[str, Any]) -> Record:
     dtypes = _DTYPES if device.fp64 else _DTYPES[:1]
     choice = {name: options[name] for name in ("precision", "tensor_cores") if name in options}
     with hetmm.Scheduler(devices=[device.index], use_cpu=False, **choice) as scheduler:
-        kernels = {dtype: scheduler._kernel_in_use(device.index, dtype) for dtype in dtypes}
+        kernels = {dtype: session_of(scheduler).start(dtype).get(device.name) for dtype in dtypes}
     return asdict(device) | {
         "capacity": {dtype: device.capacity(dtype) for dtype in dtypes},
         "kernel": kernels,

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import hetmm
 from hetmm import units
-from hetmm.planning import profile_files
-from hetmm.planning.profiles import Profile
+from hetmm.profiles import files
+from hetmm.profiles.schema import Profile
+from hetmm.scheduler import session_of
 from hetmm.tuning import tune
 from hetmm.tuning.flags import positive_number, scheduler_options
 from hetmm.tuning.output import show, table
@@ -39,15 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = scheduler_options(arguments)
-    path = arguments.output or profile_files.user_folder() / "default.json"
+    path = arguments.output or files.user_folder() / "default.json"
     _check_writable(path)
-    devices = list(hetmm.Scheduler(**options)._inventory.devices.values())
+    devices = list(session_of(hetmm.Scheduler(**options)).inventory.devices.values())
     profile = _measure(path.stem, devices, arguments.seconds)
 
     options |= {"devices": [device.index for device in devices], "profile": profile}
-    thresholds = hetmm.Scheduler(**options)._thresholds("float32")
+    thresholds = session_of(hetmm.Scheduler(**options)).thresholds("float32")
     found = {name: getattr(thresholds, name) for name in _THRESHOLDS}
-    profile_files.save(replace(profile, **found) if arguments.pin else profile, path)
+    files.save(replace(profile, **found) if arguments.pin else profile, path)
 
     _show(profile)
     for name, label in _THRESHOLDS.items():

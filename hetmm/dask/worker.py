@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
-from hetmm.functions import default_scheduler
-from hetmm.operands.call import summed_in
-from hetmm.options import Options
-from hetmm.scheduler import Scheduler
+from hetmm.operands.arguments import summed_in
+from hetmm.runtime.options import Options
+from hetmm.scheduler import Scheduler, default_scheduler
 
 _schedulers: dict[str, Scheduler] = {}
 _lock = threading.Lock()

@@ -2,53 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Protocol
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from hetmm.engines.meter import Meter
-from hetmm.host.hands import Hands
-from hetmm.operands.product import Product
-from hetmm.planning.blocking import Blocking
-from hetmm.planning.lowering import Task
+from hetmm.operands.call import Product
 from hetmm.planning.shapes import Tile
+from hetmm.planning.tasks import Lane, Task
+
+PACK, UPLOAD, PREPARE, MULTIPLY, DOWNLOAD, UNPACK = ACTIVITIES = (
+    "pack",
+    "upload",
+    "prepare",
+    "multiply",
+    "download",
+    "unpack",
+)
 
 
-class Feed(Protocol):
-    """One engine's view of a running product. Any of the engine's threads may use it."""
+class Stopped(Exception):
+    """Unwinds an engine whose work was cancelled or recalled."""
 
-    product: Product
-    blocking: Blocking
+
+class Meter:
+    """Counts what an engine really did in one call. It has one writer at a time."""
+
+    def __init__(self, name: str, kind: str, tracing: bool) -> None:
+        self.name, self.kind = name, kind
+        self.flops = self.bytes_to_device = self.bytes_from_device = self.peak_bytes = 0
+        self.launches: dict[str, int] = {}
+        """By kernel."""
+        self.seconds = dict.fromkeys(ACTIVITIES, 0.0)
+        self.intervals: list[tuple[float, float, str]] | None = [] if tracing else None
+        """Each start and stop, by `time.perf_counter`, with its activity."""
+        self.on_flops: Callable[[int], None] | None = None
+
+    def multiplied(self, flops: int) -> None:
+        self.flops += flops
+        if self.on_flops:
+            self.on_flops(flops)
+
+    def spent(
+        self, activity: str, start: float, stop: float | None = None, shared_seconds: float = 0
+    ) -> None:
+        """Record an interval, up to now by default. `shared_seconds` of it were counted already."""
+        stop = time.perf_counter() if stop is None else stop
+        self.seconds[activity] += stop - start - shared_seconds
+        if self.intervals is not None:
+            self.intervals.append((start, stop, activity))
+
+
+class Work(Protocol):
+    """One engine's part in a running job."""
+
+    products: Sequence[Product]
+    """By the tiles' `part`."""
+    lane: Lane
     meter: Meter
+    fixed: bool
+    """Its tasks are exactly those of its lane."""
+    alone: bool
+    """No other engine is at work, so it may keep the interpreter busy as it waits."""
+    warnings: list[str]
+    """For the caller, of what the engine worked around."""
+    await_writes: Callable[[], None] | None
+    """Set by an engine whose writes to C go on after `write` returns. Any thread may call it."""
 
-    def take(self) -> Task | None:
-        """The next task, or None when there will be no more. It may wait for earlier commits."""
+    def tasks(self) -> Iterator[Task | None]:
+        """None means that there is no task just now, but may be later."""
 
     def likely_tasks(self) -> Iterator[Task]:
-        """Those that `take` may give, in the likeliest order."""
+        """Those that `tasks` may give, in the likeliest order."""
 
-    def commit(self, tile: Tile, first_line: int, block: np.ndarray, hands: Hands) -> None:
-        """Hand over the tile's next lines, once everything that made them is known to be good."""
+    def write(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Wraps every write to C, of values that are known to be good."""
 
-    def window(self, tile: Tile) -> np.ndarray | None:
-        """The tile's own place in C, if the engine may fill that instead of committing blocks."""
+    def committed(self, tile: Tile, lines: int) -> None:
+        """The tile's first `lines` have reached C, or nothing can now stop them."""
 
-    def filling(self, tile: Tile, hands: Hands) -> AbstractContextManager[None]:
-        """Wraps all writes to a window. The tile is committed if no error passes through."""
-
-    def decline(self, task: Task) -> None:
-        """Leave a task, none of it committed, to another engine. This is no fault."""
+    def decline(self, tile: Tile) -> None:
+        """Leave a tile, none of it committed, to another engine. This is no fault."""
 
     def check(self) -> None:
-        """Raise if the engine should stop. It lets that error pass."""
-
-    def halt(self) -> None:
-        """Make `take` and `check` stop this engine's other threads, after an error on this one."""
-
-    def warn(self, message: str) -> None:
-        """Have the caller warned of something that the engine worked around."""
+        """Raise `Stopped` if the engine should stop."""
 
 
 class Engine(Protocol):
@@ -57,14 +95,25 @@ class Engine(Protocol):
     name: str
     kind: str
 
-    def warm(self, dtype: np.dtype, kernel: str, warn: Callable[[str], None]) -> str:
+    def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         """Pay for start-up now. Returns the kernel that will run when `kernel` is planned."""
 
-    def run(self, feed: Feed) -> None:
-        """Do tasks until there are none. Nothing is in flight when it returns or raises.
+    def is_warm(self, work: Work) -> bool:
+        """Whether `run` would have nothing to start or to compile."""
 
-        It raises `EngineFault` for its own failures. Any other error ends the product.
+    def run(self, work: Work) -> None:
+        """Do tasks until there are none. Once it returns or raises, it touches no operand.
+
+        It raises `EngineFault` for its own failures. Any other error ends the job.
         """
+
+    def can_repeat(self, signature: Hashable) -> bool:
+        """Whether it has prepared a direct call for such arguments. Any thread may ask."""
+
+    def repeat(
+        self, signature: Hashable, a: np.ndarray, b: np.ndarray, c: np.ndarray
+    ) -> Meter | None:
+        """Compute c = a @ b by that call, and return its counts; or None, with C untouched."""
 
     def tidy(self) -> None:
         """Free the blocks of kept operands that were released."""

@@ -1,4 +1,4 @@
-"""The crew's inner workings, for numba to compile. `board` is the address of the board.
+"""The copying threads' inner workings, for numba to compile. Arguments are addresses in the table.
 
 They use no arrays and raise nothing, so their machine code needs nothing of numba's or Python's.
 """
@@ -10,41 +10,10 @@ from typing import Any
 import numba
 
 from hetmm.host import intrinsics as machine
-from hetmm.host.board import (
-    ACQUIRE,
-    ASLEEP,
-    COPY,
-    FIRST_HELPER,
-    FIRST_JOB,
-    GREATEST,
-    HEADER,
-    LEAST,
-    LINE_BYTES,
-    LINES,
-    LOCK,
-    MASK,
-    OPERATION,
-    PIECE_BYTES,
-    RELEASE,
-    ROW_LENGTH,
-    ROWS,
-    SOURCE,
-    SOURCE_LINE,
-    SOURCE_PLANE,
-    STOP,
-    TARGET,
-    TARGET_LINE,
-    TARGET_PLANE,
-    TOTAL_BYTES,
-    TOUCH,
-    UNCLAIMED,
-    UNFINISHED,
-    WORD,
-    YIELD,
-)  # fmt: skip
+from hetmm.host import table as at
 
-_PAGE_BYTES = 4096
-_POLLS_BEFORE_SLEEP = 2000  # a millisecond or two: longer than the gaps between a block's chunks
+_PAGE_BYTES, _PIECE_BYTES, _HUGE_PAGE_BYTES = 4096, 64 << 10, 2 << 20
+_WORTH_WAKING_BYTES, _SMALL_JOB_BYTES = 128 << 10, 2 << 20
 _WAKE_AT_ONCE = 4  # each woken helper wakes as many again
 _POLLS_BEFORE_GIVING_WAY = 400  # of a job's poster: longer than a running helper takes over a piece
 
@@ -58,19 +27,24 @@ _inner: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 
 
 def _entry(function: Any) -> Any:
-    """A C function of int64 arguments, with no result."""
-    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    """A C function of int64 arguments, with an int64 result."""
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     return numba.cfunc(signature, error_model="numpy")(function)
 
 
 @_inner
-def _cell(board: int, row: int, column: int) -> int:
-    return board + 8 * (row * ROW_LENGTH + column)
+def _load(row: int, column: int) -> int:
+    return machine.atomic_load(row + 8 * column)
 
 
 @_inner
-def _row(board: int, row: int) -> Any:
-    return machine.int64_pointer(_cell(board, row, 0))
+def _channel(table: int, index: int) -> int:
+    return table + at.FIRST_CHANNEL * at.ROW_BYTES + index * at.CHANNEL_BYTES
+
+
+@_inner
+def _job(channel: int, number: int) -> int:
+    return channel + (1 + number % at.JOBS) * at.ROW_BYTES
 
 
 @_inner
@@ -87,136 +61,200 @@ def _run_bytes(source: int, target: int, size: int, mask: int, gap: int) -> tupl
             word = machine.load_word(source + offset)
             if target:
                 machine.store_word(target + offset, word)
-            word &= (mask >> (offset % 8 * 8)) & WORD
-            least, greatest = min(least, (word - 1) & WORD), max(greatest, word)
+            word &= (mask >> (offset % 8 * 8)) & at.WORD
+            least, greatest = min(least, (word - 1) & at.WORD), max(greatest, word)
     return least, greatest
 
 
 @_inner
-def _run_piece(board: int, row: int, piece: int) -> None:
-    job = _row(board, row)
-    start = piece * job[PIECE_BYTES]
-    stop = min(start + job[PIECE_BYTES], job[TOTAL_BYTES])
-    if job[OPERATION] == TOUCH:
+def _run_piece(row: int, piece: int) -> None:
+    job = machine.int64_pointer(row)
+    start = piece * job[at.PIECE_BYTES]
+    stop = min(start + job[at.PIECE_BYTES], job[at.TOTAL_BYTES])
+    if job[at.OPERATION] == at.TOUCH:
         for offset in range(start, stop, _PAGE_BYTES):
-            machine.touch(job[TARGET] + offset)
+            machine.touch(job[at.TARGET] + offset)
         return
-    least, greatest = WORD, 0
-    gap = job[SOURCE_LINE] - job[LINE_BYTES] if job[LINES] > 1 else 0
+    least, greatest = at.WORD, 0
+    gap = job[at.SOURCE_LINE] - job[at.LINE_BYTES] if job[at.LINES] > 1 else 0
     while start < stop:
-        line, offset = divmod(start, job[LINE_BYTES])
-        plane, line = divmod(line, job[LINES])
-        size = min(job[LINE_BYTES] - offset, stop - start)
-        source = job[SOURCE] + plane * job[SOURCE_PLANE] + line * job[SOURCE_LINE] + offset
-        target = job[TARGET] + plane * job[TARGET_PLANE] + line * job[TARGET_LINE] + offset
-        low, high = _run_bytes(
-            source, target if job[OPERATION] == COPY else 0, size, job[MASK], gap
-        )
+        line, offset = divmod(start, job[at.LINE_BYTES])
+        plane, line = divmod(line, job[at.LINES])
+        size = min(job[at.LINE_BYTES] - offset, stop - start)
+        source = job[at.SOURCE] + plane * job[at.SOURCE_PLANE] + line * job[at.SOURCE_LINE] + offset
+        target = job[at.TARGET] + plane * job[at.TARGET_PLANE] + line * job[at.TARGET_LINE] + offset
+        copies = job[at.OPERATION] == at.COPY
+        low, high = _run_bytes(source, target if copies else 0, size, job[at.MASK], gap)
         least, greatest = min(least, low), max(greatest, high)
         start += size
     machine.finish_stores()
-    machine.atomic_min(_cell(board, row, LEAST), least)
-    machine.atomic_max(_cell(board, row, GREATEST), greatest)
+    machine.atomic_min(row + 8 * at.LEAST, least)
+    machine.atomic_max(row + 8 * at.GREATEST, greatest)
 
 
 @_inner
-def _pieces(job: Any) -> int:
-    return -(-job[TOTAL_BYTES] // job[PIECE_BYTES])
+def _pieces(row: int) -> int:
+    return -(-_load(row, at.TOTAL_BYTES) // _load(row, at.PIECE_BYTES))
 
 
 @_inner
-def _take_piece(board: int, row: int) -> bool:
-    """Do one piece of the row's job, if any is left. A claim keeps the job's fields valid."""
-    unclaimed = _cell(board, row, UNCLAIMED)
-    if machine.atomic_load(unclaimed) <= 0:
+def _take_piece(channel: int, skip: bool) -> bool:
+    """Do or skip a piece of the oldest open job, if any. A claim keeps the job's fields valid."""
+    number = _load(channel, at.OPEN)
+    if number >= _load(channel, at.POSTED):
         return False
-    left = machine.atomic_add(unclaimed, -1)
-    if left <= 0:
-        return False
-    _run_piece(board, row, _pieces(_row(board, row)) - left)
-    machine.atomic_add(_cell(board, row, UNFINISHED), -1)
+    row = _job(channel, number)
+    left = machine.atomic_add(row + 8 * at.UNCLAIMED, -1)
+    if left <= 1:
+        machine.atomic_max(channel + 8 * at.OPEN, number + 1)
+    if left > 0:
+        if not skip:
+            _run_piece(row, _pieces(row) - left)
+        machine.atomic_add(row + 8 * at.UNFINISHED, -1)
     return True
 
 
 @_inner
-def _wanted(board: int) -> bool:
-    for row in range(FIRST_JOB, FIRST_HELPER):
-        if machine.atomic_load(_cell(board, row, UNCLAIMED)) > 0:
+def _take_any(table: int, favourite: int) -> bool:
+    """Packing comes first, since a device may be starving for it; then unpacking; then the rest."""
+    engines = _load(table, at.ENGINES)
+    for rank in range(2 * engines):
+        index = rank // engines * engines + (rank + favourite) % engines
+        if _take_piece(_channel(table, index), False):
             return True
-    return bool(machine.atomic_load(_cell(board, HEADER, STOP)))
+    return _take_piece(_channel(table, 2 * engines), False)
 
 
 @_inner
-def _wake(board: int, count: int) -> None:
-    for row in range(FIRST_HELPER, _row(board, HEADER)[ROWS]):
-        asleep = _cell(board, row, ASLEEP)
-        if count > 0 and machine.atomic_load(asleep) and machine.atomic_swap(asleep, 0):
-            machine.call_with_lock(_row(board, HEADER)[RELEASE], _row(board, row)[LOCK])
+def _wanted(table: int) -> bool:
+    for index in range(2 * _load(table, at.ENGINES) + 1):
+        if _load(_channel(table, index), at.OPEN) < _load(_channel(table, index), at.POSTED):
+            return True
+    return bool(_load(table, at.STOP))
+
+
+@_inner
+def _wake(table: int, count: int) -> None:
+    for helper in range(_load(table, at.HELPERS)):
+        row = table + (at.FIRST_HELPER + helper) * at.ROW_BYTES
+        if count > 0 and _load(row, at.ASLEEP) and machine.atomic_swap(row + 8 * at.ASLEEP, 0):
+            machine.call_with_lock(_load(table, at.RELEASE), _load(row, at.LOCK))
             count -= 1
 
 
 @_inner
-def _sleep(board: int, row: int) -> None:
-    asleep = _cell(board, row, ASLEEP)
-    machine.atomic_swap(asleep, 1)
+def _sleep(table: int, helper: int) -> None:
+    row = table + (at.FIRST_HELPER + helper) * at.ROW_BYTES
+    machine.atomic_swap(row + 8 * at.ASLEEP, 1)
     # A job posted a moment ago woke nobody. Whoever clears the flag owns the wake-up.
-    if not (_wanted(board) and machine.atomic_swap(asleep, 0)):
-        machine.call_with_lock(_row(board, HEADER)[ACQUIRE], _row(board, row)[LOCK])
-    if _wanted(board):
-        _wake(board, _WAKE_AT_ONCE)
+    if not (_wanted(table) and machine.atomic_swap(row + 8 * at.ASLEEP, 0)):
+        machine.call_with_lock(_load(table, at.ACQUIRE), _load(row, at.LOCK))
+    if _wanted(table):
+        _wake(table, _WAKE_AT_ONCE)
+
+
+@_inner
+def _is_done(channel: int, last: int) -> bool:
+    first = max(_load(channel, at.DONE), _load(channel, at.POSTED) - at.JOBS)
+    for number in range(first, last + 1):
+        if _load(_job(channel, number), at.UNFINISHED):
+            return False
+    machine.atomic_max(channel + 8 * at.DONE, last + 1)
+    return True
 
 
 @_entry
-def serve(board: int, helper_row: int) -> None:
+def serve(table: int, helper: int) -> int:
     """A helper's life, until the header says stop."""
-    idle_polls, crowded_until = _POLLS_BEFORE_SLEEP, 0
-    while not machine.atomic_load(_cell(board, HEADER, STOP)):
-        idle_polls += 1
-        for row in range(FIRST_JOB, FIRST_HELPER):
-            if _take_piece(board, row):
-                idle_polls = 0
-                break
-        if not idle_polls:
+    idle_polls, crowded_until = _load(table, at.PATIENCE), 0
+    while not _load(table, at.STOP):
+        if _take_any(table, helper):
+            idle_polls = 0
             continue
         machine.pause()
-        now = machine.cycles()
+        idle_polls, now = idle_polls + 1, machine.cycles()
         crowded = now < crowded_until
-        if idle_polls > (_CROWDED_POLLS_BEFORE_SLEEP if crowded else _POLLS_BEFORE_SLEEP):
-            _sleep(board, helper_row)
+        if idle_polls > (_CROWDED_POLLS_BEFORE_SLEEP if crowded else _load(table, at.PATIENCE)):
+            _sleep(table, helper)
             idle_polls = 0
         elif not crowded:
-            machine.give_way(_row(board, HEADER)[YIELD])
+            machine.give_way(_load(table, at.YIELD))
             if machine.cycles() - now > _LOST_CYCLES:
                 crowded_until = now + _CROWDED_CYCLES
+    return 0
 
 
 @_entry
-def post(board: int, row: int) -> None:
-    """Offer the helpers the job that the row describes from OPERATION on."""
-    job = _row(board, row)
-    pieces = _pieces(job)
-    job[UNFINISHED], job[LEAST], job[GREATEST] = pieces, WORD, 0
-    machine.atomic_swap(_cell(board, row, UNCLAIMED), pieces)
-    _wake(board, min(pieces - 1, _WAKE_AT_ONCE))
+def post(
+    table: int, channel: int, operation: int, source: int, target: int, itemsize: int, mask: int
+) -> int:
+    """Offer a job on two 3-D arrays of one shape. The job JOBS before it must be done.
+
+    An array is given by the fields of NumPy's C structure: data, nd, dimensions and strides.
+    """
+    number = _load(channel, at.POSTED)
+    row = _job(channel, number)
+    job, shape = machine.int64_pointer(row), machine.int64_pointer(_load(source, 2))
+    for column, array in ((at.SOURCE, source), (at.TARGET, target)):
+        strides = machine.int64_pointer(_load(array, 3))
+        job[column], job[column + 1], job[column + 2] = _load(array, 0), strides[0], strides[1]
+    job[at.LINES], job[at.LINE_BYTES] = shape[1], shape[2] * itemsize
+    if job[at.SOURCE_LINE] == job[at.TARGET_LINE] == job[at.LINE_BYTES]:
+        job[at.LINES], job[at.LINE_BYTES] = 1, shape[1] * shape[2] * itemsize
+    job[at.OPERATION], job[at.MASK] = operation, mask
+    job[at.TOTAL_BYTES] = shape[0] * shape[1] * shape[2] * itemsize
+    piece_bytes = _PIECE_BYTES // (2 if job[at.TOTAL_BYTES] <= _SMALL_JOB_BYTES else 1)
+    job[at.PIECE_BYTES] = _HUGE_PAGE_BYTES if operation == at.TOUCH else piece_bytes
+    job[at.UNFINISHED], job[at.LEAST], job[at.GREATEST] = _pieces(row), at.WORD, 0
+    machine.atomic_swap(row + 8 * at.UNCLAIMED, _pieces(row))
+    machine.atomic_swap(channel + 8 * at.POSTED, number + 1)
+    if job[at.TOTAL_BYTES] >= _WORTH_WAKING_BYTES:
+        _wake(table, _WAKE_AT_ONCE)
+    return 0
 
 
 @_entry
-def finish(board: int, row: int) -> None:
-    """Work on a posted job until it is done. LEAST and GREATEST then hold the scan."""
+def is_done(channel: int, last: int) -> int:
+    """Whether the jobs up to number `last` are."""
+    return _is_done(channel, last)
+
+
+@_inner
+def _finish(table: int, channel: int, last: int, skip: bool) -> None:
     idle_polls = 0
-    while machine.atomic_load(_cell(board, row, UNFINISHED)):
-        if not _take_piece(board, row):
+    while not _is_done(channel, last):
+        if _load(channel, at.OPEN) > last or not _take_piece(channel, skip):
             machine.pause()
             if (idle_polls := idle_polls + 1) > _POLLS_BEFORE_GIVING_WAY:
-                machine.give_way(_row(board, HEADER)[YIELD])
+                machine.give_way(_load(table, at.YIELD))
 
 
 @_entry
-def rouse(board: int) -> None:
-    _wake(board, _row(board, HEADER)[ROWS])
+def finish(table: int, channel: int, last: int, skip: int) -> int:
+    """Work on the jobs up to number `last` until they are done, or `skip` what is left of them."""
+    _finish(table, channel, last, bool(skip))
+    return 0
 
 
 @_entry
-def dismiss(board: int) -> None:
-    machine.atomic_swap(_cell(board, HEADER, STOP), 1)
-    _wake(board, _row(board, HEADER)[ROWS])
+def finish_scans(table: int, channel: int, first: int, last: int) -> int:
+    """Finish these jobs. Returns their GREATEST in the high half, and their LEAST in the low."""
+    _finish(table, channel, last, False)
+    least, greatest = at.WORD, 0
+    for number in range(first, last + 1):
+        least = min(least, _load(_job(channel, number), at.LEAST))
+        greatest = max(greatest, _load(_job(channel, number), at.GREATEST))
+    return greatest << 32 | least
+
+
+@_entry
+def assist(channel: int) -> int:
+    """Do one piece of the channel's, if there is one."""
+    return _take_piece(channel, False)
+
+
+@_entry
+def dismiss(table: int) -> int:
+    machine.atomic_swap(table + 8 * at.STOP, 1)
+    _wake(table, _load(table, at.HELPERS))
+    return 0

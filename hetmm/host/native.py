@@ -17,11 +17,20 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-_ARGUMENT_COUNTS = {"serve": 2, "post": 2, "finish": 2, "rouse": 1, "dismiss": 1}
-_SOURCES = ("board.py", "intrinsics.py", "linker.py", "loops.py")
+_ARGUMENT_COUNTS = {
+    "serve": 2,
+    "post": 7,
+    "is_done": 2,
+    "finish": 4,
+    "finish_scans": 4,
+    "assist": 1,
+    "dismiss": 1,
+}
+_BRIEF = ("post", "is_done")  # these keep the GIL, since another thread would be slow to return it
+_SOURCES = ("table.py", "intrinsics.py", "native.py", "loops.py")
 
 
-def _load() -> list[Callable[..., None]]:
+def _load() -> list[Callable[..., int]]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
@@ -31,9 +40,10 @@ def _load() -> list[Callable[..., None]]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    functions: list[Callable[..., None]] = [
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(engine.get_function_address(name))
+    functions: list[Callable[..., int]] = [
+        prototype(*[ctypes.c_int64] * (1 + count))(engine.get_function_address(name))
         for name, count in _ARGUMENT_COUNTS.items()
+        for prototype in [ctypes.PYFUNCTYPE if name in _BRIEF else ctypes.CFUNCTYPE]
     ]
     engine.detach()  # never freed, since a helper may be in the code when the process ends
     return functions
@@ -60,19 +70,36 @@ def _object_code(machine: llvm.TargetMachine, path: Path) -> bytes:
         if digest == _digest(code):
             return code
 
-    from hetmm.host import linker
-
-    module = linker.link(list(_ARGUMENT_COUNTS), machine)
+    module = _linked(machine)
     code = machine.emit_object(module)
-    if linker.stands_alone(module):
+    needs = (x.name for x in (*module.functions, *module.global_variables) if x.is_declaration)
+    if all(name.startswith("llvm.") for name in needs):  # so it will load without numba
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(_digest(code) + b"\n" + code)
     return code
 
 
+def _linked(machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Only the entry points are exported, so the optimiser drops numba's paths for errors."""
+    from hetmm.host import loops
+
+    functions = {name: getattr(loops, name) for name in _ARGUMENT_COUNTS}
+    module, *others = (llvm.parse_assembly(each.inspect_llvm()) for each in functions.values())
+    for other in others:
+        module.link_in(other)
+    for name, function in functions.items():
+        module.get_function(function.native_name).name = name
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name not in functions:
+            symbol.linkage = "internal"
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
 def _digest(code: bytes) -> bytes:
     return hashlib.sha256(code).hexdigest().encode()
 
 
-serve, post, finish, rouse, dismiss = _load()
+serve, post, is_done, finish, finish_scans, assist, dismiss = _load()

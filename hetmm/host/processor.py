@@ -1,10 +1,13 @@
-"""What can be learnt about the host's processor without measuring it."""
+"""The host's processor, as far as it is known without measuring, and BLAS's threads on it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +29,28 @@ def blas_threads() -> int:
 
 
 @functools.cache
-def blas_pools() -> Any:
+def _blas_pools() -> Any:
     """threadpoolctl's controller of BLAS's threads. Finding them takes a millisecond or more."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+_limit_owner: dict[None, int] = {}
+
+
+@contextlib.contextmanager
+def blas_held_to(threads: int) -> Iterator[None]:
+    """The limit is the whole process's, so one that another thread has set here is left alone."""
+    me, pools = threading.get_ident(), _blas_pools()
+    if _limit_owner or _limit_owner.setdefault(None, me) != me:
+        yield
+        return
+    try:
+        with pools.limit(limits=min([threads, *(pool["num_threads"] for pool in pools.info())])):
+            yield
+    finally:
+        _limit_owner.clear()
 
 
 def name() -> str:

@@ -1,71 +1,114 @@
-"""Long-lived threads that run calls in order.
+"""Threads that run calls for others, and that Ctrl-C cannot leave in disorder.
 
-`concurrent.futures` refuses work once the interpreter starts to exit, and joins its threads
-before a scheduler could stop them, so these are daemons that their owner closes.
+Ctrl-C may interrupt the main thread between any two bytecodes. `concurrent.futures` and
+`threading.Condition` may then keep a lock for good, so this uses only what is atomic.
 """
 
 from __future__ import annotations
 
+import _thread
 import functools
 import queue
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+_Result = TypeVar("_Result")
+
+_SIGNAL_SECONDS = 0.1  # Windows delivers Ctrl-C only when a wait ends
 
 
-class Team:
-    """Up to `size` threads, started on first use, that take calls from one queue."""
+class Pending(Generic[_Result]):
+    """A call for another thread to run, and its outcome. One thread at a time may await it."""
+
+    def __init__(self, function: Callable[..., _Result], *arguments: Any) -> None:
+        self.done = False
+        self._call: Any = functools.partial(function, *arguments)
+        self._result: Any = None
+        self._errors: list[BaseException] = []
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        try:
+            self._result = self._call()
+        except BaseException as error:
+            self._errors.append(error)
+        self._call, self.done = None, True  # its arguments may be huge, so they go first
+        self._running.release()
+
+    def wait(self, seconds: float = _SIGNAL_SECONDS) -> bool:
+        return self.done or self._running.acquire(timeout=seconds)
+
+    def result(self) -> _Result:
+        while not self.wait():
+            pass
+        if self._errors:
+            raise self._errors.pop()  # kept here, it would form a cycle with its traceback
+        return self._result
+
+
+def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call it where Ctrl-C cannot reach. Ctrl-C ends only the wait, and exit awaits the call."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return function(*arguments)
+    call = Pending(function, *arguments)
+    thread = threading.Thread(target=call.run, name="hetmm-start", daemon=False)
+    _thread.start_new_thread(thread.start, ())  # `start` itself waits on a Condition
+    result = call.result()
+    thread.join()
+    return result
+
+
+class Workers:
+    """Threads that take calls from one queue. They are daemons, which their owner closes."""
 
     def __init__(self, size: int, name: str) -> None:
-        self.size, self._name = size, name
-        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._hiring = threading.Lock()
+        self.size = size
+        self._calls: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
+        self.threads = [
+            threading.Thread(target=_serve, args=(self._calls,), name=name, daemon=True)
+            for _ in range(size)
+        ]
+        for thread in self.threads:
+            thread.start()
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        with self._hiring:
-            if len(self._threads) < self.size:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
-        future: Future[Any] = Future()
-        self._calls.put((future, functools.partial(function, *arguments)))
-        return future
+    def submit(self, function: Callable[..., _Result], *arguments: Any) -> Pending[_Result]:
+        self._calls.put(call := Pending(function, *arguments))
+        return call
 
-    def each(self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> None:
-        """Run every call. None is still running when an error is raised."""
-        futures = [self.submit(function, *arguments) for arguments in calls]
+    def each(self, function: Callable[..., object], calls: Iterable[tuple[Any, ...]]) -> None:
+        """Run every call. None is still running when an error is raised, nor starts after it."""
+        waiting, turns = list(calls)[::-1], [threading.Lock() for _ in self.threads]
+
+        def work(turn: threading.Lock) -> None:
+            with turn:
+                while True:
+                    try:
+                        arguments = waiting.pop()
+                    except IndexError:
+                        return
+                    function(*arguments)
+
         try:
-            for future in futures:
-                future.result()
-        finally:
-            wait(futures)
+            for call in [self.submit(work, turn) for turn in turns[: len(waiting)]]:
+                call.result()
+        except BaseException:
+            waiting.clear()
+            for turn in turns:
+                turn.acquire()
+                turn.release()
+            raise
 
     def close(self) -> None:
         """Finish the calls that were submitted, and end the threads."""
-        with self._hiring:
-            threads, self._threads = self._threads, []
-        for _ in threads:
-            self._calls.put((None, None))
-        for thread in threads:
+        for _ in self.threads:
+            self._calls.put(None)
+        for thread in self.threads:
             thread.join()
 
-    def _serve(self) -> None:
-        while self._serve_one():
-            pass
 
-    def _serve_one(self) -> bool:
-        """Run one call. Its arguments may be huge arrays, so they go before the caller wakes."""
-        future, call = self._calls.get()
-        if call is None:
-            return False
-        try:
-            result = call()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            del call
-            future.set_result(result)
-        del future  # an error's traceback holds this frame, and would otherwise form a cycle
-        return True
+def _serve(calls: queue.SimpleQueue[Pending | None]) -> None:
+    while call := calls.get():
+        call.run()
+        del call

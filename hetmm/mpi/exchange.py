@@ -1,4 +1,4 @@
-"""Brings each step's panels to the ranks that need them, by non-blocking collectives."""
+"""Brings each step's blocks to the ranks that need them, by non-blocking collectives."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from hetmm.mpi.distribution import Distribution
 from hetmm.mpi.grid import Grid
-from hetmm.mpi.layout import Layout
-from hetmm.mpi.panels import Step
+from hetmm.mpi.steps import Step
 from hetmm.operands.arguments import Argument
 from hetmm.planning.shapes import as_slice, overlap
 
 MESSAGE_BYTES = 1 << 30
-"""A larger panel goes as several messages. Before MPI 4, a count must be under 2³¹."""
+"""A larger block goes as several messages. Before MPI 4, a count must be under 2³¹."""
 
 
 @dataclass(frozen=True)
-class Panel:
+class Broadcast:
     """A matrix that each rank of `comm` is to have, and of which each has some rows so far."""
 
     matrix: np.ndarray
@@ -44,43 +44,51 @@ class Panel:
 
 
 class Exchange:
-    """This rank's parts of `"a"` and `"b"`, and room for two panels of each that travels."""
+    """This rank's parts of `"a"` and `"b"`, and room for two blocks of each that travels."""
 
-    def __init__(self, a: Any, b: Any, grid: Grid, layout: Layout, steps: Sequence[Step]) -> None:
-        self._given, self._grid, self._layout = {"a": a, "b": b}, grid, layout
-        self._own = {name: Argument.of(operand) for name, operand in self._given.items()}
-        self._rows = len(layout.a.rows[grid.down.rank])
+    def __init__(
+        self, a: Any, b: Any, grid: Grid, distribution: Distribution, steps: Sequence[Step]
+    ) -> None:
+        self._given, self._grid, self._distribution = {"a": a, "b": b}, grid, distribution
+        self._own = {name: Argument(operand) for name, operand in self._given.items()}
+        self._rows = len(distribution.a.rows[grid.down.rank])
         depth = max((len(step.inner) for step in steps), default=0)
         width = max((len(step.columns) for step in steps), default=0)
         self._buffers = {}
         if grid.across.size > 1:
-            self._buffers["a"] = itertools.cycle(np.empty((2, self._rows * depth), layout.a.dtype))
+            self._buffers["a"] = itertools.cycle(
+                np.empty((2, self._rows * depth), distribution.a.dtype)
+            )
         if grid.down.size > 1:
-            self._buffers["b"] = itertools.cycle(np.empty((2, depth * width), layout.b.dtype))
+            self._buffers["b"] = itertools.cycle(np.empty((2, depth * width), distribution.b.dtype))
 
-    def panels(self, step: Step) -> dict[str, Panel]:
-        """Unfilled panels of the operands that travel, in the memory of those of two steps ago."""
-        panels, depth = {}, len(step.inner)
+    def blocks(self, step: Step) -> dict[str, Broadcast]:
+        """Unfilled blocks of the operands that travel, in the memory of those of two steps ago."""
+        blocks, depth = {}, len(step.inner)
         if "a" in self._buffers:
             rows = range(self._rows)
-            holdings = [rows if step.inner.start in x else range(0) for x in self._layout.a.columns]
-            panels["a"] = Panel(self._matrix("a", len(rows), depth), self._grid.across, holdings)
+            holdings = [
+                rows if step.inner.start in x else range(0) for x in self._distribution.a.columns
+            ]
+            blocks["a"] = Broadcast(
+                self._matrix("a", len(rows), depth), self._grid.across, holdings
+            )
         if "b" in self._buffers:
-            holdings = [_within(step.inner, held) for held in self._layout.b.rows]
+            holdings = [_within(step.inner, held) for held in self._distribution.b.rows]
             matrix = self._matrix("b", depth, len(step.columns))
-            panels["b"] = Panel(matrix, self._grid.down, holdings)
-        return panels
+            blocks["b"] = Broadcast(matrix, self._grid.down, holdings)
+        return blocks
 
-    def pack(self, step: Step, panels: dict[str, Panel]) -> None:
-        """Fill in this rank's rows of each panel."""
-        for name, panel in panels.items():
-            if panel.matrix.size and (rows := panel.holdings[panel.comm.rank]):
-                panel.matrix[as_slice(rows)] = _part(self._own[name], *self._held(name, step))
+    def pack(self, step: Step, blocks: dict[str, Broadcast]) -> None:
+        """Fill in this rank's rows of each block."""
+        for name, block in blocks.items():
+            if block.matrix.size and (rows := block.holdings[block.comm.rank]):
+                block.matrix[as_slice(rows)] = _part(self._own[name], *self._held(name, step))
 
-    def operand(self, name: str, step: Step, panels: dict[str, Panel]) -> Any:
-        """What the step multiplies: a panel that has arrived, or else a part of this rank's own."""
-        if name in panels:
-            return panels[name].matrix
+    def operand(self, name: str, step: Step, blocks: dict[str, Broadcast]) -> Any:
+        """What the step multiplies: a block that has arrived, or else a part of this rank's own."""
+        if name in blocks:
+            return blocks[name].matrix
         rows, columns = self._held(name, step)
         if (len(rows), len(columns)) == self._own[name].shape:
             return self._given[name]  # which may be kept, or a store
@@ -89,9 +97,9 @@ class Exchange:
     def _held(self, name: str, step: Step) -> tuple[range, range]:
         """The rows and columns of this rank's part that the step reads."""
         if name == "a":
-            columns = self._layout.a.columns[self._grid.across.rank]
+            columns = self._distribution.a.columns[self._grid.across.rank]
             return range(self._rows), _within(columns, step.inner)
-        return _within(self._layout.b.rows[self._grid.down.rank], step.inner), step.columns
+        return _within(self._distribution.b.rows[self._grid.down.rank], step.inner), step.columns
 
     def _matrix(self, name: str, rows: int, columns: int) -> np.ndarray:
         return next(self._buffers[name])[: rows * columns].reshape(rows, columns)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from hetmm import options
 from hetmm.mpi import pipeline
 from hetmm.mpi.agreement import gathered
 from hetmm.mpi.grid import Grid, communicator
+from hetmm.runtime.options import whole_number
 from hetmm.scheduler import Scheduler
 
 
@@ -57,7 +57,7 @@ def row_range(rows: int, comm: MPI.Intracomm | None = None, weight: float = 1.0)
     A rank that is twice as fast as the others should give twice their weight.
     """
     comm = communicator(comm)
-    claims = gathered(comm, lambda: (options.whole_number(rows, "rows"), _weight(weight)))
+    claims = gathered(comm, lambda: (whole_number(rows, "rows"), _weight(weight)))
     counts, weights = zip(*claims, strict=True)
     if len(set(counts)) > 1:
         raise ValueError(f"every rank must give the same rows, not {min(counts)} and {max(counts)}")

@@ -12,8 +12,8 @@ from fractions import Fraction
 from mpi4py import MPI
 
 from hetmm.host import processor
-from hetmm.inventory import Allotment, Inventory
-from hetmm.scheduler import Scheduler
+from hetmm.runtime.inventory import Allotment, Inventory
+from hetmm.runtime.session import Session
 
 # Launchers give a rank its own cards through these, and device 0 is then not the same for all.
 _VISIBILITY_VARIABLES = (
@@ -35,12 +35,12 @@ class Claim:
     """An index means the same device to two ranks if this is equal."""
 
     @classmethod
-    def of(cls, scheduler: Scheduler) -> Claim:
+    def of(cls, session: Session) -> Claim:
         pinned = hasattr(os, "sched_getaffinity")
         return cls(
             MPI.Get_processor_name(),
             frozenset(os.sched_getaffinity(0) if pinned else range(processor.cores())),
-            tuple(device.index for device in Inventory(scheduler._options).devices.values()),
+            tuple(device.index for device in Inventory(session.options).devices.values()),
             tuple(map(os.environ.get, _VISIBILITY_VARIABLES)),
         )
 
@@ -52,9 +52,9 @@ def allot(claims: Sequence[Claim], rank: int) -> Allotment:
     cores = max(1, int(sum(Fraction(1, users[core]) for core in mine.cores)))
 
     peers = {other: x for other, x in neighbours.items() if x.visibility == mine.visibility}
-    hands = {other: _dealt(peers, other) for other in peers}
-    engines = Counter(index for hand in hands.values() for index in hand)
-    return Allotment(len(neighbours), cores, hands[rank], engines)
+    dealt = {other: _dealt(peers, other) for other in peers}
+    engines = Counter(index for each in dealt.values() for index in each)
+    return Allotment(len(neighbours), cores, dealt[rank], engines)
 
 
 def _dealt(claims: dict[int, Claim], rank: int) -> tuple[int, ...]:
@@ -65,17 +65,15 @@ def _dealt(claims: dict[int, Claim], rank: int) -> tuple[int, ...]:
 
 
 @contextmanager
-def confined(scheduler: Scheduler, allotment: Allotment) -> Iterator[None]:
-    """Hold the scheduler to the allotment for good, and BLAS for the length of the block.
+def confined(session: Session, allotment: Allotment) -> Iterator[None]:
+    """Hold the session to the allotment for good, and BLAS for the length of the block.
 
     An allotment made among more processes stands, as a smaller communicator hides some of them.
     """
-    earlier = scheduler._inventory.allotment
+    earlier = session.inventory.allotment
     if earlier and earlier.processes >= allotment.processes:
         allotment = earlier
     elif allotment.processes > 1:
-        scheduler._confine(allotment)
-    pools = processor.blas_pools()
-    threads = min([allotment.cores, *(pool["num_threads"] for pool in pools.info())])
-    with pools.limit(limits=threads):
+        session.confine(allotment)
+    with processor.blas_held_to(allotment.cores):
         yield

@@ -1,4 +1,4 @@
-"""Leaves on a scheduler the report and the trace of a whole distributed call."""
+"""Leaves on a session the report and the trace of a whole distributed call."""
 
 from __future__ import annotations
 
@@ -11,31 +11,31 @@ from typing import Any
 
 from mpi4py import MPI
 
-from hetmm.engines.meter import Meter
+from hetmm.engines.protocol import Meter
 from hetmm.runtime.report import EngineReport, Report
+from hetmm.runtime.session import Session
 from hetmm.runtime.trace import Trace
-from hetmm.scheduler import Scheduler
 
-_renamed: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_renamed: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
-def trace_by_rank(scheduler: Scheduler) -> None:
+def trace_by_rank(session: Session) -> None:
     """From now on, rank 3 of the world writes `run.rank3.json` in place of `run.json`."""
-    if (path := scheduler._options.trace) and scheduler not in _renamed:
-        scheduler._recorder.trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
-        _renamed.add(scheduler)
+    if (path := session.options.trace) and session not in _renamed:
+        session.recorder.trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
+        _renamed.add(session)
 
 
-def finish(scheduler: Scheduler, reports: Sequence[Report], courier: Meter, start: float) -> None:
+def finish(session: Session, reports: Sequence[Report], prefetcher: Meter, start: float) -> None:
     """Record the end of a call whose steps gave these reports."""
     stop = time.perf_counter()
     by_name = defaultdict(list)
     for report in reports:
         for engine in report.engines:
             by_name[engine.name].append(engine)
-    scheduler._recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
-    if scheduler._recorder.trace:
-        scheduler._recorder.trace.add("distributed product", start, stop, [courier])
+    session.recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
+    if session.recorder.trace:
+        session.recorder.trace.add("distributed product", start, stop, [prefetcher])
 
 
 def _summed(parts: Sequence[EngineReport]) -> EngineReport:

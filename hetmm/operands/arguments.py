@@ -2,66 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hetmm.operands.kept import Kept, Lease
-from hetmm.operands.stores import is_store, with_axes
+from hetmm.operands.stores import is_store
 
 
-@dataclass(frozen=True)
 class Argument:
     """An operand or a result: an ndarray, or a store that is only ever sliced."""
 
-    data: Any
-    transposed: bool = False
-    lease: Lease | None = None
+    __slots__ = ("array", "data", "dtype", "lease", "shape", "transposed")
 
-    @classmethod
-    def of(cls, value: Any) -> Argument:
-        if isinstance(value, Kept):
-            if value._lease.released:
-                raise ValueError("this kept operand was released: call Scheduler.keep again")
-            return cls(value._matrix, value._transpose_of is not None, value._lease)
-        return cls(value if is_store(value) else np.asarray(value))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = tuple(self.data.shape)
-        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.data.dtype)
+    def __init__(self, value: Any, transposed: bool = False, lease: Lease | None = None) -> None:
+        if type(value) is not np.ndarray:
+            if isinstance(value, Kept):
+                value, transposed, lease = value.contents()
+            value = value if is_store(value) else np.asarray(value)
+        self.data, self.transposed, self.lease = value, transposed, lease
+        self.array: np.ndarray | None = value if type(value) is np.ndarray else None
+        self.shape: tuple[int, ...] = tuple(value.shape)
+        self.dtype: np.dtype = np.dtype(value.dtype)
+        if transposed:
+            self.array = None if self.array is None else value.swapaxes(-1, -2)
+            self.shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
 
     @property
     def T(self) -> Argument:
         return Argument(self.data, not self.transposed, self.lease)
 
-    @property
-    def array(self) -> np.ndarray | None:
-        if not isinstance(self.data, np.ndarray):
-            return None
-        return self.data.swapaxes(-1, -2) if self.transposed else self.data
 
-    def with_axis(self, axis: int) -> Argument:
-        """A vector as a matrix."""
-        return replace(self, data=with_axes(self.data, (axis,)))
-
-
-@dataclass(frozen=True)
-class Shapes:
+class Shapes(NamedTuple):
     batch: tuple[int, ...]
     m: int
     n: int
     k: int
     result: tuple[int, ...]
 
+    def __str__(self) -> str:
+        return f"{self.m} × {self.n} × {self.k}"
 
+
+@functools.lru_cache(1024)
 def check_shapes(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...] | None) -> Shapes:
     if not (a and b):
         raise ValueError(f"cannot multiply shapes {a} and {b}: scalars are not allowed, use *")
@@ -109,6 +95,11 @@ def result_dtype(a: np.dtype, b: np.dtype, out: np.dtype | None) -> np.dtype:
     return np.matmul.resolve_dtypes((a, b, out))[2]
 
 
+@functools.lru_cache(64)
+def summed_in(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
 def widest_dtype(a: np.dtype, b: np.dtype, c: np.dtype) -> np.dtype:
     """The type in which `gemm` works: the widest of the three."""
     widest = np.result_type(result_dtype(a, b, c), c)
@@ -135,6 +126,8 @@ def check_scalar(value: Any, name: str, dtype: np.dtype) -> Any:
 
 def wrap(result: np.ndarray, operands: tuple[Any, Any]) -> Any:
     """Give a new result the subclass that NumPy would, or make it a scalar."""
+    if type(operands[0]) is type(operands[1]) is np.ndarray and result.ndim:
+        return result
     wrappers = [x for x in operands if hasattr(x, "__array_wrap__")]
     if np.__version__.startswith("1."):  # where a plain array always loses
         wrappers = [x for x in wrappers if type(x) is not np.ndarray]

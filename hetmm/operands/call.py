@@ -1,4 +1,4 @@
-"""One call of `matmul` or `gemm`, from its checked arguments to its result."""
+"""One call of `matmul` or `gemm`, from its arguments to the product that engines compute."""
 
 from __future__ import annotations
 
@@ -6,134 +6,147 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hetmm.host.hands import Hands
-from hetmm.operands import aliasing, arguments, stores
-from hetmm.operands.arguments import Argument, Shapes
-from hetmm.operands.destination import Destination
-from hetmm.operands.product import Product, Source
-from hetmm.operands.stacks import ArrayStack, Stack, stack_of, suits_blas
+from hetmm.operands import arguments, overlap, stores
+from hetmm.operands.arguments import Argument, summed_in
+from hetmm.operands.sink import Sink
+from hetmm.operands.sources import ArrayStack, Source, source_of, suits_blas
 from hetmm.planning.shapes import Problem, Side
 
 _WORTH_A_TILE = 256 * 256  # entries: copying fewer costs less than a tile of their own
+_MOST_FORMS = 256
+
+_problems: dict[Hashable, Problem] = {}
+"""By the form of a call."""
 
 
-def summed_in(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+@dataclass(slots=True)
+class Product:
+    """`left · rightᵀ`. Both sources have k last: they are A, and the transpose of B."""
+
+    problem: Problem
+    left: Source
+    right: Source
+    sink: Sink
+    form: Hashable = None
+    """Equal for products that differ only in their data, so that one's thinking serves all."""
+    fresh: np.ndarray | None = None
+    """The result, if it is newly allocated and so has no pages yet."""
+    turn: threading.Lock | None = None
+    """Held while a store is sliced."""
+    signature: Hashable = None
+    """Set if its arguments are plain matrices, for which a direct call may be prepared."""
 
 
-@dataclass(frozen=True)
 class Call:
-    """C = alpha·A·B + beta·C, with vectors made into matrices."""
+    """C = alpha·A·B + beta·C, checked before anything is written."""
 
-    a: Argument
-    b: Argument
-    c: Any
-    """As the caller gave it, or newly allocated."""
-    shapes: Shapes
-    dtype: np.dtype
-    vector_axes: tuple[int, ...]
-    """Those that C lacks because A or B is a vector."""
-    alpha: Any = 1
-    beta: Any = 0
-    fresh: bool = False
-    turn: threading.Lock = field(default_factory=threading.Lock)
-    """Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one."""
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        scalars: tuple[Any, Any] | None = None,
+        empty: Callable[..., np.ndarray] = np.empty,
+    ) -> None:
+        """With alpha and beta the rules are `gemm`'s. Otherwise `c` is `out`, and may be None."""
+        left, right = Argument(a), Argument(b)
+        self._alpha, self._beta, self._fresh = 1, 0, c is None and not scalars
+        if not self._fresh:
+            arguments.check_output(c, "c" if scalars else "out")
+        if scalars:
+            self._dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
+        elif self._fresh:
+            self._dtype = arguments.result_dtype(left.dtype, right.dtype, None)
+        else:
+            if len(c.shape) < max(len(left.shape), len(right.shape)):
+                c = arguments.padded_output(c, left.shape, right.shape)
+            self._dtype = arguments.result_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
+        self.shapes = arguments.check_shapes(
+            left.shape, right.shape, None if self._fresh else tuple(c.shape)
+        )
+        if scalars:
+            self._alpha = arguments.check_scalar(scalars[0], "alpha", summed_in(self._dtype))
+            self._beta = arguments.check_scalar(scalars[1], "beta", summed_in(self._dtype))
+        self.result = empty(self.shapes.result, self._dtype) if self._fresh else c
 
-    @classmethod
-    def matmul(cls, a: Any, b: Any, out: Any, empty: Callable[..., np.ndarray] = np.empty) -> Call:
-        left, right = Argument.of(a), Argument.of(b)
-        out_dtype = out_shape = None
-        if out is not None:
-            arguments.check_output(out, "out")
-            out = arguments.padded_output(out, left.shape, right.shape)
-            out_dtype, out_shape = np.dtype(out.dtype), tuple(out.shape)
-        dtype = arguments.result_dtype(left.dtype, right.dtype, out_dtype)
-        shapes = arguments.check_shapes(left.shape, right.shape, out_shape)
-        c = empty(shapes.result, dtype) if out is None else out
-        return cls._of(left, right, c, shapes, dtype, fresh=out is None)
-
-    @classmethod
-    def gemm(cls, a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> Call:
-        left, right = Argument.of(a), Argument.of(b)
-        arguments.check_output(c, "c")
-        dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
-        shapes = arguments.check_shapes(left.shape, right.shape, tuple(c.shape))
-        alpha = arguments.check_scalar(alpha, "alpha", summed_in(dtype))
-        beta = arguments.check_scalar(beta, "beta", summed_in(dtype))
-        return cls._of(left, right, c, shapes, dtype, alpha=alpha, beta=beta)
-
-    @classmethod
-    def _of(
-        cls, a: Argument, b: Argument, c: Any, shapes: Shapes, dtype: np.dtype, **rest: Any
-    ) -> Call:
-        axes: tuple[int, ...] = ()
-        if len(a.shape) == 1:
-            a, axes = a.with_axis(-2), (*axes, -2)
-        if len(b.shape) == 1:
-            b, axes = b.with_axis(-1), (*axes, -1)
-        return cls(a, b, c, shapes, dtype, axes, **rest)
+        axes: tuple[int, ...] = ()  # those that C lacks because A or B is a vector
+        if len(left.shape) == 1:
+            left, axes = Argument(stores.with_axes(left.data, (-2,))), (-2,)
+        if len(right.shape) == 1:
+            right, axes = Argument(stores.with_axes(right.data, (-1,))), (*axes, -1)
+        self._a, self._b, self._c = left, right, Argument(self.result)
+        if axes:
+            self._c = Argument(stores.with_axes(self._c.data, axes))
+        # Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one.
+        self._turn = threading.Lock()
 
     def perform(self, multiply: Callable[[Product], None], precision: str) -> None:
         """Fill C. `multiply` is given a product with no empty dimension, if there is one to do."""
-        shapes, dtype = self.shapes, summed_in(self.dtype)
-        if 0 in shapes.result:
+        c, dtype = self._c, summed_in(self._dtype)
+        if 0 in c.shape:
             return
-        c = stores.with_axes(Argument.of(self.c).data, self.vector_axes)
-        shape = (*shapes.batch, shapes.m, shapes.n)
-        if shapes.k == 0 or self.alpha == 0:
-            replace(self, alpha=1)._pour(np.broadcast_to(np.zeros((), dtype), shape), c)
-        elif not self.fresh and any(aliasing.may_overlap(c, x.data) for x in (self.a, self.b)):
-            apart = _temporary(shape, dtype, on_disk=not _in_memory(c))
-            multiply(replace(self, alpha=1, beta=0, dtype=dtype)._product(apart, precision))
-            self._pour(apart, c)
+        if self.shapes.k == 0 or self._alpha == 0:
+            self._pour(np.broadcast_to(np.zeros((), dtype), c.shape), 1)
+        elif not self._fresh and (
+            overlap.may_overlap(c.data, self._a.data) or overlap.may_overlap(c.data, self._b.data)
+        ):
+            apart = _temporary(c.shape, dtype, on_disk=not _in_memory(c.data))
+            multiply(self._product(Argument(apart), dtype, 1, 0, precision))
+            self._pour(apart, self._alpha)
         else:
-            multiply(self._product(c, precision))
+            multiply(self._product(c, self._dtype, self._alpha, self._beta, precision))
 
-    def _pour(self, product: np.ndarray, c: Any) -> None:
-        shapes = self.shapes
-        whole = Problem(shapes.m, shapes.n, shapes.k, count=math.prod(shapes.batch)).whole
-        destination = self._destination(Argument(c), symmetric=False)
-        destination.pour(whole, ArrayStack(product, shapes.batch), Hands())
+    def _pour(self, product: np.ndarray, alpha: Any) -> None:
+        batch, m, n, k, _ = self.shapes
+        c = source_of(self._c, batch, self._turn, "c")
+        sink = Sink(c, product.dtype, self._dtype, alpha, self._beta)
+        sink.pour(Problem(m, n, k, count=math.prod(batch)).whole, ArrayStack(product, batch))
 
-    def _destination(self, c: Argument, symmetric: bool) -> Destination:
-        dtype = summed_in(self.dtype)
-        return Destination(self._stack(c), dtype, self.dtype, self.alpha, self.beta, symmetric)
+    def _product(
+        self, c: Argument, rounded: np.dtype, alpha: Any, beta: Any, precision: str
+    ) -> Product:
+        left, right, batch, turn = self._a, self._b.T, self.shapes.batch, self._turn
+        fresh = c.array if self._fresh else None
+        if c.array is not None and _by_columns(c.array):  # tiles come back by rows
+            left, right, c = right, left, c.T
+        sink = Sink(source_of(c, batch, turn, "c"), summed_in(rounded), rounded, alpha, beta)
+        symmetric = overlap.same_matrices(left, right)
+        first = source_of(left, batch, turn, "left")
+        second = first if symmetric else source_of(right, batch, turn, "right")
 
-    def _product(self, target: Any, precision: str) -> Product:
-        left, right, c, shapes = self.a, self.b.T, Argument(target), self.shapes
-        m, n = shapes.m, shapes.n
-        if isinstance(target, np.ndarray) and _by_columns(target):  # tiles come back by rows
-            left, right, c, m, n = right, left, c.T, n, m
-        symmetric = aliasing.same_matrices(left, right)
-        destination = self._destination(c, symmetric)
-        dtype = destination.dtype
-        first = self._source(left, "left")
-        second = first if symmetric else self._source(right, "right")
-        count, all_alike = math.prod(shapes.batch), first.stack.repeats and second.stack.repeats
-        problem = Problem(
-            *(m, n, shapes.k, dtype.name, dtype.itemsize, count, precision),
-            symmetric=symmetric,
-            in_place=destination.plain
-            and all(suits_blas(x.array, dtype) for x in (left, right, c)),
-            stackable=count == 1
-            or not (all_alike or any(_recurs(x, count) for x in (left, right))),
-            left=_side(left),
-            right=_side(right),
-        )
-        return Product(problem, first, second, destination, target if self.fresh else None)
-
-    def _source(self, operand: Argument, name: str) -> Source:
-        key = operand.transposed if operand.lease else name
-        return Source(self._stack(operand), key, operand.lease)
-
-    def _stack(self, argument: Argument) -> Stack:
-        return stack_of(argument.data, self.shapes.batch, argument.transposed, self.turn)
+        form: list[Hashable] = [symmetric, sink.plain, sink.dtype, precision]
+        for each in left, right, c:
+            layout = None if (x := each.array) is None else (x.strides, x.flags.aligned)
+            form += each.shape, each.dtype, layout, each.lease is None
+        if (problem := _problems.get(key := tuple(form))) is None:
+            if len(_problems) >= _MOST_FORMS:
+                _problems.clear()
+            count, dtype = math.prod(batch), sink.dtype
+            apart = (first.repeats and second.repeats) or any(
+                _recurs(x, count) for x in (left, right)
+            )
+            problem = _problems[key] = Problem(
+                m=c.shape[-2],
+                n=c.shape[-1],
+                k=self.shapes.k,
+                dtype=dtype.name,
+                itemsize=dtype.itemsize,
+                count=count,
+                precision=precision,
+                symmetric=symmetric,
+                suits_blas=sink.plain and all(suits_blas(x.array, dtype) for x in (left, right, c)),
+                stackable=count == 1 or not apart,
+                left=_side(left),
+                right=_side(right),
+            )
+        kept = left.lease or right.lease  # what is on the devices already changes the thinking
+        return Product(problem, first, second, sink, None if kept else key, fresh, turn)
 
 
 def _side(operand: Argument) -> Side:
@@ -151,7 +164,7 @@ def _by_columns(array: np.ndarray) -> bool:
 
 
 def _in_memory(c: Any) -> bool:
-    return isinstance(c, np.ndarray) and aliasing.mapping_of(c) is None
+    return isinstance(c, np.ndarray) and overlap.mapping_of(c) is None
 
 
 def _temporary(shape: tuple[int, ...], dtype: np.dtype, on_disk: bool) -> np.ndarray:

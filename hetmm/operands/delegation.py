@@ -1,18 +1,90 @@
-"""The calls of `matmul` that are best handed to NumPy whole."""
+"""Which arguments NumPy can be given whole, and the calls that give them to it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+from numpy import matmul, ndarray  # `np.name` is slow, as NumPy has a `__getattr__`
 
-from hetmm.operands.aliasing import mapping_of
 from hetmm.operands.arguments import Argument
 from hetmm.operands.kept import Kept
-from hetmm.operands.stacks import suits_blas
+from hetmm.operands.overlap import mapping_of, may_overlap
+from hetmm.operands.sources import suits_blas
 
-BLAS_TYPES = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
-"""Each with the flops of one multiply-add."""
+FLOPS_PER_TERM = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
+"""Of the types that BLAS has."""
+
+TINY_VOLUME = 192**3
+"""No device is faster than BLAS for m·n·k under this, whatever NumPy must copy or convert."""
+
+Rule = Callable[..., bool]
+"""Says from m, n, k, the type and perhaps the count whether a product needs no plan."""
+
+
+def plain_flops(a: Any, b: Any, out: Any, rule: Rule) -> int:
+    """The flops, if these are matrices for NumPy to multiply as they lie, and otherwise 0.
+
+    It is the commonest case of `suits_numpy`, decided in a fraction of a microsecond.
+    """
+    if not (type(a) is type(b) is ndarray and a.ndim == b.ndim == 2 and a.dtype is b.dtype):
+        return 0
+    (m, k), n, dtype = a.shape, b.shape[1], a.dtype
+    suits = (
+        rule(m, n, k, dtype)
+        and (
+            # NumPy copies what BLAS cannot read, and the copies of X.T @ X are not mirrored.
+            (m * n * k < TINY_VOLUME and a.strides != b.strides[::-1])
+            or ((flags := a.flags).forc and flags.aligned and b.flags.forc)
+        )
+        and (out is None or (type(out) is ndarray and (out.base is None or _is_simple_view(out))))
+    )
+    return m * n * k * FLOPS_PER_TERM.get(dtype, 0) if suits else 0
+
+
+@np.errstate(all="ignore")  # as silent as an engine; this costs half what `with` does
+def plain_gemm(a: Any, b: Any, c: Any, alpha: Any, beta: Any, scratch_bytes: int) -> bool:
+    """`gemm` by NumPy, of arrays that `plain_flops` takes. False if it needs the full rules."""
+    if not (alpha and c is not None and c.dtype is a.dtype):
+        return False
+    try:
+        if not beta:
+            product = matmul(a, b, c)
+        elif c.nbytes > scratch_bytes or (product := matmul(a, b)).shape != c.shape:
+            return False
+        elif beta != 1:
+            c *= beta
+        if alpha != 1:
+            product *= alpha
+        if beta:
+            c += product
+    except ValueError:  # of shapes, or a read-only `c`: nothing is written yet
+        return False
+    return True
+
+
+def signature(a: Any, b: Any, out: Any) -> Hashable:
+    """Equal for calls that differ only in their data; None unless those are plain matrices.
+
+    They are real and of one type, `out` lies by rows and apart from them, and they are not X.T @ X.
+    """
+    if not (type(a) is type(b) is ndarray and a.ndim == b.ndim == 2 and a.dtype is b.dtype):
+        return None
+    if a.dtype.char not in "fd" or (
+        a.strides == b.strides[::-1] and a.ctypes.data == b.ctypes.data
+    ):
+        return None
+    if out is not None and not (
+        type(out) is ndarray
+        and out.dtype is a.dtype
+        and out.shape == (len(a), b.shape[1])
+        and out.flags.writeable
+        and out.strides[0] >= out.strides[1] > 0
+        and not (may_overlap(out, a) or may_overlap(out, b))
+    ):
+        return None
+    return a.shape, a.strides, b.shape, b.strides, a.dtype
 
 
 def overrides_numpy(value: Any) -> bool:
@@ -23,11 +95,8 @@ def overrides_numpy(value: Any) -> bool:
     return isinstance(value, np.ndarray) and hasattr(value, "mask")
 
 
-def suits_numpy(a: Any, b: Any, out: Any, tiny_volume: int, direct_volume: int) -> bool:
-    """Objects with their own idea of a product, types that no kernel has, and brief products.
-
-    Any arrays may go below `tiny_volume`, and a plain matrix and vector below `direct_volume`.
-    """
+def suits_numpy(a: Any, b: Any, out: Any, rule: Rule) -> bool:
+    """Objects with their own idea of a product, types that no kernel has, and brief products."""
     given = (a, b) if out is None else (a, b, out)
     if any(map(overrides_numpy, given)):
         return True
@@ -37,14 +106,14 @@ def suits_numpy(a: Any, b: Any, out: Any, tiny_volume: int, direct_volume: int) 
         return False  # NumPy cannot tell that an operand is the same file
     if a.dtype.char in "OgG" or b.dtype.char in "OgG":
         return all(mapping_of(x) is None for x in given)  # it would convert a file whole
-    if not 0 < (volume := _volume(a, b)) < direct_volume:
+    if not ((volume := _volume(a, b)) and rule(volume, 1, 1, None)):
         return False
-    if volume < tiny_volume:
+    if volume < TINY_VOLUME:
         return not _might_lose_symmetry(a, b)
     return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == a.dtype for x in given)
 
 
-def is_simple_view(out: np.ndarray) -> bool:
+def _is_simple_view(out: np.ndarray) -> bool:
     """Whether BLAS can write to this view, and NumPy can tell what it overlaps."""
     if out.ndim != 2:
         return False
@@ -55,7 +124,7 @@ def is_simple_view(out: np.ndarray) -> bool:
 
 def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
     """NumPy's answer and its flops, which are unknown unless it is an array of NumPy's."""
-    a, b = (Argument.of(x).array if isinstance(x, Kept) else x for x in (a, b))
+    a, b = (Argument(x).array if isinstance(x, Kept) else x for x in (a, b))
     result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
     if not (isinstance(a, np.ndarray) and a.ndim and isinstance(result, (np.ndarray, np.generic))):
         return result, 0
@@ -77,4 +146,4 @@ def _might_lose_symmetry(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _is_plain(array: np.ndarray) -> bool:
-    return array.dtype in BLAS_TYPES and array.flags.forc and array.flags.aligned
+    return array.dtype in FLOPS_PER_TERM and array.flags.forc and array.flags.aligned

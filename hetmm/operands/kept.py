@@ -40,6 +40,12 @@ class Kept:
     def T(self) -> Kept:
         return self._transpose_of or Kept(self._matrix, self._tidy, of=self)
 
+    def contents(self) -> tuple[Any, bool, Lease]:
+        """The matrix, whether this is its transpose, and its lease."""
+        if self._lease.released:
+            raise ValueError("this kept operand was released: call Scheduler.keep again")
+        return self._matrix, self._transpose_of is not None, self._lease
+
     def release(self) -> None:
         """Free its blocks. The array may change again, and this operand may no longer be used."""
         self._lease.release()

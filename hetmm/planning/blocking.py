@@ -12,17 +12,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from hetmm.planning import formats, winograd
+from hetmm.planning import winograd
 from hetmm.planning.machine import Accelerator
-from hetmm.planning.profiles import KernelProfile
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
+from hetmm.profiles.kernels import KERNELS, PORTABLE, STRIP
+from hetmm.profiles.schema import KernelProfile
 
 UPLOAD_BUFFERS = 3
 """Blocks that may be on their way to becoming panels."""
 
 _LARGEST_BLOCK_BYTES = 128 << 20
-_DEEPEST_LAUNCH = 16384
 _LONGEST_LAUNCH_SECONDS = 0.05  # keeps a display responsive, and Ctrl-C prompt
 _MOST_SPARE_TILES = 11
 _GROUP_SHARES = (0.65, 0.55, 0.45, 0.3, 0.0)  # of the memory, in the order tried
@@ -43,34 +44,48 @@ class Blocking:
     """Rows and columns of tiles that stay while panels stream. None: the panels stay."""
     spare_tiles: int = 0
     """Tiles that may wait for download while the next are computed."""
-    sizes: Footprint | None = None
-    """Given where the tiles are of many shapes, so that `shape` does not tell it."""
+
+
+class Epilogue(NamedTuple):
+    """A pass from one of a tile's buffers to another, after its last step."""
+
+    kind: str
+    source: str
+    target: str
+    level: int = 0
+    """The target's level of Winograd's recursion."""
+
+
+def sums_at(level: int) -> str:
+    """The name of the buffer in which products are summed at a level of Winograd's recursion."""
+    return f"sums {level}"
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The sizes of a device's buffers under a blocking."""
+    """A device's buffers under a blocking."""
 
     upload_bytes: int
-    sums_bytes: tuple[int, ...]
+    operands_bytes: tuple[int, ...]
     """A block's operands at each of Winograd's levels."""
     left_bytes: int
     right_bytes: int
-    tile_buffers_bytes: tuple[int, ...]
-    """The real tile; its products at each of Winograd's levels; the complex tile, if any."""
+    tile_buffers: dict[str, int]
+    """The bytes of each, by name. The last holds the result."""
+    epilogues: tuple[Epilogue, ...]
 
     @property
     def tile_bytes(self) -> int:
-        return sum(self.tile_buffers_bytes)
+        return sum(self.tile_buffers.values())
 
     @property
     def largest_bytes(self) -> int:
         blocks = self.upload_bytes, self.left_bytes, self.right_bytes
-        return max(*blocks, *self.sums_bytes, *self.tile_buffers_bytes)
+        return max(*blocks, *self.operands_bytes, *self.tile_buffers.values())
 
     def total(self, tiles: int, left_panels: int, right_panels: int) -> int:
         panels = left_panels * self.left_bytes + right_panels * self.right_bytes
-        scratch = UPLOAD_BUFFERS * self.upload_bytes + sum(self.sums_bytes)
+        scratch = UPLOAD_BUFFERS * self.upload_bytes + sum(self.operands_bytes)
         return tiles * self.tile_bytes + panels + scratch
 
 
@@ -78,28 +93,29 @@ _Steps = Callable[[], Iterator[tuple[Blocking, Footprint]]]
 
 
 def footprint(problem: Problem, blocking: Blocking) -> Footprint:
-    if blocking.sizes:
-        return blocking.sizes
-    shape, parts, itemsize = blocking.shape, problem.parts, problem.itemsize
+    shape, reals, itemsize = blocking.shape, problem.reals, problem.itemsize
+    panel_bytes = KERNELS[blocking.kernel].format.panel_bytes
     sides = (problem.left, shape.rows), (problem.right, shape.columns)
-    blocks, panels, tiles = [], [], []
-    for level in range(blocking.levels + 1):
+    blocks, panels, buffers, epilogues = [], [], {}, []
+    for level in reversed(range(blocking.levels + 1)):
         depth = winograd.halved(blocking.depth, level)
         left, right = halves = [
             (7**level * (shape.count if side.stacked else 1), winograd.halved(rows, level))
             for side, rows in sides
         ]
         blocks.append(max(map(math.prod, halves)) * depth * itemsize)
-        tiles.append(7**level * shape.count * left[1] * right[1] * itemsize * parts)
-        panels = [
-            count * formats.panel_bytes(blocking.kernel, itemsize // parts, rows * parts, depth)
-            for count, rows in halves
-        ]
+        buffers[sums_at(level)] = 7**level * shape.count * left[1] * right[1] * itemsize * reals
+        if level == blocking.levels:
+            panels = [n * panel_bytes(itemsize // reals, rows * reals, depth) for n, rows in halves]
+        else:
+            epilogues.append(Epilogue("combine", sums_at(level + 1), sums_at(level), level))
     if problem.symmetric:  # one panel may serve on both sides
         panels = [max(panels)] * 2
-    if parts > 1:
-        tiles.append(shape.entries * itemsize)
-    return Footprint(blocks[0], tuple(blocks[1:]), panels[0], panels[1], tuple(tiles))
+    if reals > 1:
+        buffers["complex"] = shape.entries * itemsize
+        epilogues.append(Epilogue("fold", sums_at(0), "complex"))
+    upload, *operands = reversed(blocks)
+    return Footprint(upload, tuple(operands), panels[0], panels[1], buffers, tuple(epilogues))
 
 
 def fit(
@@ -119,12 +135,12 @@ def fit(
 
 
 def _holding_panels(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
-    """Tiles are taken in growing squares, so two strips of panels are live for each row of the
+    """Tiles are taken in growing squares, so two bands of panels are live for each row of the
     largest square, and one more is on its way.
     """
     for blocking, sizes in itertools.islice(steps(), 1):
-        per_strip = math.ceil(problem.k / blocking.depth) + 1
-        left, right = (per_strip * min(strips, min(grid) + 1) for strips in grid)
+        per_band = math.ceil(problem.k / blocking.depth) + 1
+        left, right = (per_band * min(bands, min(grid) + 1) for bands in grid)
         spare = (blocking.memory_bytes - sizes.total(1, left, right)) // sizes.tile_bytes
         if spare >= 1:
             return replace(blocking, spare_tiles=min(spare, _MOST_SPARE_TILES))
@@ -138,7 +154,7 @@ def _holding_tiles(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Bl
         return None
     first, first_sizes = choices[0]
     # Another kernel's padding may leave too little room for a group. The portable one then does.
-    for share in _GROUP_SHARES if first.kernel == formats.PORTABLE else _GROUP_SHARES[:3]:
+    for share in _GROUP_SHARES if first.kernel == PORTABLE else _GROUP_SHARES[:3]:
         tiles = max(1, int(share * first.memory_bytes / first_sizes.tile_bytes))
         rows, columns = _group(tiles, first.shape, grid)
         for blocking, sizes in choices:
@@ -173,8 +189,8 @@ def _steps(
         entries = shape.count * max(shape.rows, shape.columns) ** 2
     tile_seconds = entries * problem.flops_per_term / kernel.rates[-1].flops_per_second
     longest = _LONGEST_LAUNCH_SECONDS * (5 if problem.fewest_launches else 1)
-    limit, last = _DEEPEST_LAUNCH, 0
-    while limit >= formats.STRIP:
+    limit, last = KERNELS[kernel.name].longest_step, 0
+    while limit >= STRIP:
         # A step may pass the limit a little, rather than leave a sliver of k for another launch.
         depth = largest_piece(inner, pieces_under(inner, limit + limit // 16))
         limit //= 2
@@ -195,11 +211,9 @@ def fit_blas(
     levels = winograd.usable_levels(problem.levels, rows, columns, depth)
     while depth >= max(1, min(problem.k, rows, columns, 256) // 2):
         entries = winograd.host_scratch_entries(rows, columns, depth, levels)
-        if not (
-            problem.in_place and (accumulates or depth >= problem.k)
-        ):  # the sum, and a term of it
-            entries += 2 * shape.entries
-        if not problem.in_place:  # each block as it is read, and as it is converted
+        if not (problem.suits_blas and (accumulates or depth >= problem.k)):
+            entries += 2 * shape.entries  # the sum, and a term of it
+        if not problem.suits_blas:  # each block as it is read, and as it is converted
             entries += 2 * shape.count * (rows + columns) * depth
         if entries * problem.itemsize <= memory_bytes:
             return Blocking("blas", shape, depth, memory_bytes, levels)

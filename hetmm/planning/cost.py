@@ -1,8 +1,8 @@
 """The cost model: how long engines take over a product, cut a given way.
 
 A device is a pipeline of three stages: upload, multiply, download. It runs at the pace of the
-slowest stage, plus the time to fill and to drain. All devices pack through the host's one memory.
-The threads that feed and drain a device take turns in Python, so their calls add up.
+slowest stage, plus the time to fill and to drain. One thread enqueues all of a device's commands.
+All devices pack through the host's one memory, and their threads take turns in one interpreter.
 """
 
 from __future__ import annotations
@@ -11,23 +11,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hetmm.planning import formats, winograd
+from hetmm.planning import winograd
 from hetmm.planning.blocking import Blocking
 from hetmm.planning.machine import Accelerator
-from hetmm.planning.profiles import HostProfile, rate_at
 from hetmm.planning.shapes import Problem, Side, TileShape
+from hetmm.profiles.kernels import SLAB_ROWS, STRIP, round_up
+from hetmm.profiles.schema import HostProfile, rate_at
 
 BLAS_SHARE_OF_CORES = 0.75
 """What BLAS may use while devices run. The other cores pack."""
+
+UPLOAD_RING_BYTES, DOWNLOAD_RING_BYTES = 128 << 20, 96 << 20  # pinning costs 0.4 s a GiB
+CHUNK_BYTES = 32 << 20
+_LEAST_CHUNK_BYTES, _FINE_CHUNKS = 4 << 20, 4
+
+_MOST_SHARED_DIRECT_BYTES = 1 << 20
+_LONGEST_DIRECT_SECONDS = 0.05  # Ctrl-C is not seen while a direct call waits
 
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
-# Fitted to about a hundred shapes and tilings on H200s, with hosts of several speeds.
-_CALLS_PER_BLOCK = 3  # the host's work, counted in launches
-_CALLS_PER_TILE = 3
-_CALLS_BESIDE_PACKING = 0.75  # the part that is hidden, since packing runs a chunk ahead
+# Fitted to a few hundred shapes and tilings on H200s, with hosts of several speeds.
+_DIRECT_CALL, _DIRECT_COMMAND = 0.35, 0.3  # of what a call and a command cost in a pipeline
 _LINE_START_BYTES = 256  # what could have been copied in the time that a new line costs
 
 
@@ -72,6 +78,35 @@ class Cost:
     """What the host copies for it, or could have copied in the time that it takes of the cores."""
     idle_seconds: float = 0.0
     """When the host copies nothing: at the start, at the finish, and between tiles."""
+    python_seconds: float = 0.0
+    """What its thread takes of the interpreter."""
+
+
+def chunk_count(size_bytes: int) -> int:
+    """A block or tile crosses in several chunks, so that its copy and its transfer overlap."""
+    return max(
+        1, -(-size_bytes // CHUNK_BYTES), min(_FINE_CHUNKS, size_bytes // _LEAST_CHUNK_BYTES)
+    )
+
+
+def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bool:
+    """Whether the product, alone on this device, is plain, brief and staged whole."""
+    m, n, k, shape = problem.m, problem.n, problem.k, blocking.shape
+    special = problem.symmetric or problem.left.steady or problem.right.steady or blocking.levels
+    if (
+        special
+        or blocking.group
+        or problem.count > 1
+        or problem.reals > 1
+        or not problem.suits_blas
+    ):
+        return False
+    up_bytes, down_bytes = (m + n) * k * problem.itemsize, m * n * problem.itemsize
+    if engine.profile.shares_host_memory:  # staging is then a needless copy
+        return up_bytes + down_bytes <= _MOST_SHARED_DIRECT_BYTES and m * n <= 16 * shape.entries
+    seconds = problem.flops / engine.kernels(problem)[-1].rates[-1].flops_per_second
+    fits = up_bytes <= UPLOAD_RING_BYTES and down_bytes <= DOWNLOAD_RING_BYTES
+    return fits and seconds < _LONGEST_DIRECT_SECONDS and m * n <= 16 * shape.entries
 
 
 def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
@@ -110,48 +145,56 @@ def beside_devices(
 
 
 def on_device(
-    host: HostProfile, problem: Problem, engine: Accelerator, blocking: Blocking, share: Share
+    host: HostProfile,
+    problem: Problem,
+    engine: Accelerator,
+    blocking: Blocking,
+    share: Share,
+    direct: bool = False,
 ) -> Cost:
     link, packing = engine.profile.link, host.packing_bytes_per_second
+    call = link.call_seconds * (_DIRECT_CALL if direct else 1)
+    command = link.launch_seconds * (_DIRECT_COMMAND if direct else 1)
     tiles = share.stacks * share.down * share.across
     if problem.symmetric:
         tiles = (tiles + share.stacks * min(share.down, share.across)) / 2
     launches = tiles * math.ceil(share.k / blocking.depth)
-    blocks, up_bytes = _uploads(problem, blocking, share)
+    blocks, up_bytes, first_bytes = _uploads(problem, blocking, share)
     down_bytes = tiles * blocking.shape.entries * problem.itemsize
+    up_chunks = blocks * chunk_count(int(up_bytes / max(blocks, 1)))
+    down_chunks = tiles * chunk_count(blocking.shape.entries * problem.itemsize)
 
     # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
     if blocking.shape.columns < problem.n:
         packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * problem.itemsize)
-    feeding_calls = (blocks * _CALLS_PER_BLOCK + launches) * link.launch_seconds
-    draining_calls = tiles * _CALLS_PER_TILE * link.launch_seconds
-    feeding = feeding_calls + max(0, up_bytes / packing - feeding_calls * _CALLS_BESIDE_PACKING)
-    draining = draining_calls + down_bytes / packing
-    upload = max(feeding, up_bytes / link.upload_bytes_per_second)
-    download = max(draining, down_bytes / link.download_bytes_per_second)
+    pack, unpack = up_bytes / packing, down_bytes / packing
+    up, down = up_bytes / link.upload_bytes_per_second, down_bytes / link.download_bytes_per_second
+    feeding = (up_chunks + blocks + launches) * command
+    upload, download = max(pack, up, feeding), max(unpack, down)
     compute = tiles * share.k * _seconds_per_k(problem, engine, blocking, min(tiles, 2))
     passed_bytes = up_bytes + (down_bytes if blocking.levels else 0)
     compute += passed_bytes * _seconds_per_byte(problem, engine, blocking.levels)
 
-    # The first two blocks, the last launch and the last tile overlap with nothing.
-    first = upload * min(1.0, 2 / max(blocks, 1))
-    ends = link.call_seconds + compute / launches + download / tiles
-    download *= 1 - 1 / tiles
+    # The first chunk's packing, the last launch and the last tile overlap with nothing.
+    first = upload * min(1.0, first_bytes / max(up_bytes, 1))
+    last = compute / launches + download / tiles + min(unpack, down) / down_chunks
+    ends = call + min(pack, up) / max(up_chunks, 1) + last
+    later_tiles = download * (1 - 1 / tiles)
     if blocking.group:
         # A group's tiles all finish in its last step. Those with no spare buffer hold up the next.
         group = math.prod(blocking.group)
         stalled = max(1 - blocking.spare_tiles / group, min(1.0, group / tiles))
-        middle = max(upload, first + compute, download) + download * stalled
+        middle = max(upload, first + compute, later_tiles) + later_tiles * stalled
     else:
-        pace = max(compute, download)
+        pace = max(compute * (1 - 1 / launches), later_tiles, 1e-12)
         edge = min(share.down, share.across)
         middle = max(
             pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
         )
-    seconds = ends + max(middle, feeding_calls + draining)
-    host_bytes = (up_bytes + down_bytes) * host.packing_bytes_per_second / packing
-    idle = link.call_seconds + draining_calls + compute / launches / tiles
-    return Cost(seconds, max(upload, compute, download) / tiles, host_bytes, idle)
+    python = feeding + down_chunks * command
+    host_bytes = (pack + unpack) * host.packing_bytes_per_second
+    pace = max(upload, compute, download) / tiles
+    return Cost(ends + max(middle, python), pace, host_bytes, call, call + python)
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:
@@ -160,6 +203,7 @@ def together(host: HostProfile, costs: Sequence[Cost]) -> float:
     seconds = max(max(cost.seconds, copying + cost.idle_seconds) for cost in costs)
     if len(costs) > 1:  # they cannot finish closer together than their tiles allow
         paces = [cost.tile_seconds for cost in costs]
+        seconds = max(seconds, sum(cost.python_seconds for cost in costs))
         seconds += min(paces) + max(paces) / 2
     return seconds
 
@@ -173,25 +217,24 @@ def _fill(upload: float, pace: float, share: Share) -> float:
     return upload * worst - pace * worst**2
 
 
-def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float, float]:
-    """The number of blocks that go up, and their bytes."""
+def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float, float, float]:
+    """The number of blocks that go up, their bytes, and the bytes that the first launch needs."""
     shape, (down, across) = blocking.shape, blocking.group or share.grid
 
-    def side(operand: Side, strips: float, rows: int, passes: int) -> tuple[float, float]:
+    def side(operand: Side, bands: float, rows: int, passes: float) -> tuple[float, float, float]:
         if operand.stacked or problem.count == 1:
-            strips, rows = strips * share.stacks, rows * shape.count
-        size = strips * rows * share.k * problem.itemsize
+            bands, rows = bands * share.stacks, rows * shape.count
+        size = bands * rows * share.k * problem.itemsize
         if operand.kept:  # what fits beside the tiles is there already
-            passes_left = passes * max(0.0, 1 - blocking.memory_bytes / 2 / size)
-            return strips * passes_left, size * passes_left
-        return strips * passes, size * passes
+            passes *= max(0.0, 1 - blocking.memory_bytes / 2 / size)
+        blocks = bands * math.ceil(share.k / blocking.depth)
+        return blocks * passes, size * passes, size / blocks * min(passes, 1)
 
     left = side(problem.left, share.down, shape.rows, math.ceil(share.across / across))
     right = side(problem.right, share.across, shape.columns, math.ceil(share.down / down))
-    strips, size = (
-        max(left, right) if problem.symmetric else map(sum, zip(left, right, strict=True))
-    )
-    return strips * math.ceil(share.k / blocking.depth), size
+    if problem.symmetric:
+        return max(left, right)
+    return left[0] + right[0], left[1] + right[1], left[2] + right[2]
 
 
 def _seconds_per_k(
@@ -199,10 +242,10 @@ def _seconds_per_k(
 ) -> float:
     """The kernel's time for one tile, over the tile's depth, with so many tiles running at once."""
     kernel = next(each for each in engine.kernels(problem) if each.name == blocking.kernel)
-    edge = formats.STRIP if engine.profile.kind == "cpu" else formats.SLAB_ROWS
+    edge = STRIP if engine.profile.kind == "cpu" else SLAB_ROWS
     shape, levels = blocking.shape, blocking.levels
     rows, columns = (
-        formats.round_up(winograd.halved(x, levels) * problem.parts, edge)
+        round_up(winograd.halved(x, levels) * problem.reals, edge)
         for x in (shape.rows, shape.columns)
     )
     entries, depth = (

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from hetmm.planning.formats import PORTABLE
-from hetmm.planning.profiles import DeviceProfile, HostProfile, KernelProfile
 from hetmm.planning.shapes import Problem
+from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.schema import DeviceProfile, HostProfile, KernelProfile
 
 BLAS = "BLAS"
 """The name of the host's engine."""
+
+THRESHOLDS = ("k0", "k1", "recursion_point")
 
 SMALLEST_MEMORY_BYTES = 64 << 10
 """The smallest tiles and panels of every type fit in this."""
@@ -68,3 +70,8 @@ class Machine:
     winograd: int | str = 0
     blas_accumulates: bool = False
     """BLAS can add a product to C at no cost, so a tile may take k in short steps."""
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        """The thresholds that were given."""
+        return frozenset(name for name in THRESHOLDS if getattr(self, name) is not None)

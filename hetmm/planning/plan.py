@@ -1,16 +1,33 @@
-"""The plan as users see it."""
+"""All that the planner decided, and how it is shown."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hetmm import units
-from hetmm.planning.blueprint import Blueprint
-from hetmm.planning.machine import BLAS
+from hetmm.planning.machine import BLAS, Machine
+from hetmm.planning.shapes import Problem
+from hetmm.planning.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """One level of the recursion. Its blocks are all the combinations of these spans."""
+
+    rows: tuple[range, ...]
+    columns: tuple[range, ...]
+    inner: tuple[range, ...]
+
+    @property
+    def largest(self) -> tuple[int, int, int]:
+        return len(self.rows[0]), len(self.columns[0]), len(self.inner[0])
+
+    def __len__(self) -> int:
+        return len(self.rows) * len(self.columns) * len(self.inner)
 
 
 @dataclass(frozen=True)
@@ -36,14 +53,21 @@ class Plan:
     """How a product would run. Print it for totals and a folded tree."""
 
     predicted_seconds: float
-    _blueprint: Blueprint | None = field(repr=False)
-    """None for an empty product."""
+    problem: Problem = field(repr=False)
+    machine: Machine = field(repr=False)
+    cuts: tuple[Cuts, ...] = field(repr=False)
+    """From the whole product down to the leaves."""
+    leaf_engines: Mapping[tuple[int, int], tuple[str, ...]] = field(repr=False)
+    """The engines that may compute a leaf, by its numbers of rows and columns."""
+    tiling: Tiling = field(repr=False)
+
+    @functools.cached_property
+    def engines(self) -> tuple[str, ...]:
+        return tuple(self.tiling.speeds)
 
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
-        if self._blueprint is None:
-            return ()
-        cuts, engines = self._blueprint.leaves, self._blueprint.block_engines
+        cuts, engines = self.cuts[-1], self.leaf_engines
         return tuple(
             Leaf(len(i), len(j), len(p), (i.start, j.start, p.start), engines[len(i), len(j)])
             for p, i, j in itertools.product(cuts.inner, cuts.rows, cuts.columns)
@@ -52,29 +76,30 @@ class Plan:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        return (self.predicted_seconds, self.leaves) == (other.predicted_seconds, other.leaves)
+        alike = self.cuts[-1] == other.cuts[-1] and self.leaf_engines == other.leaf_engines
+        return alike and self.predicted_seconds == other.predicted_seconds
 
     def __hash__(self) -> int:
         return hash(self.predicted_seconds)
 
     def __str__(self) -> str:
-        if self._blueprint is None:
+        if not self.engines:
             return "An empty product: nothing to multiply."
-        return "\n".join((*_totals(self._blueprint), "", *_tree(self._blueprint)))
+        return "\n".join((*_totals(self), "", *_tree(self)))
 
 
 def _strategy(engines: tuple[str, ...]) -> str:
     return "blas" if engines == (BLAS,) else "single" if len(engines) == 1 else "multi"
 
 
-def _totals(blueprint: Blueprint) -> Iterator[str]:
-    problem, tiling = blueprint.problem, blueprint.tiling
+def _totals(plan: Plan) -> Iterator[str]:
+    problem, tiling = plan.problem, plan.tiling
     rate = units.flops(problem.flops / tiling.seconds)
     yield f"Product    {_box(problem.m, problem.n, problem.k)} (m × n × k), {problem.dtype}"
     yield f"Predicted  {units.seconds(tiling.seconds)} for {units.flops(problem.flops)}: {rate}/s"
-    yield f"Profile    {blueprint.machine.profile_name}"
+    yield f"Profile    {plan.machine.profile_name}"
     shape = tiling.shape
-    yield f"Leaves     {len(blueprint.leaves)}, in tiles of up to {shape.rows} × {shape.columns}"
+    yield f"Leaves     {len(plan.cuts[-1])}, in tiles of up to {shape.rows} × {shape.columns}"
     if tiling.parts > 1:
         yield f"Sums       k is split into {tiling.parts} parts"
     for index, (name, blocking) in enumerate(tiling.blockings.items()):
@@ -84,21 +109,21 @@ def _totals(blueprint: Blueprint) -> Iterator[str]:
         yield f"{'' if index else 'Engines':11}{name}: {share:.0%}{kernel}{levels}"
 
 
-def _tree(blueprint: Blueprint) -> Iterator[str]:
+def _tree(plan: Plan) -> Iterator[str]:
     """One line for each inner level of the recursion, then one for each kind of leaf."""
     indent = ""
-    for depth, level in enumerate(blueprint.levels[:-1]):
+    for depth, level in enumerate(plan.cuts[:-1]):
         yield (
             f"{indent}└─ {len(level)} of {_box(*level.largest)}" if depth else _box(*level.largest)
         )
         indent = "   " * depth
-    cuts = blueprint.leaves
+    cuts = plan.cuts[-1]
     sizes = [Counter(map(len, spans)).items() for spans in (cuts.rows, cuts.columns, cuts.inner)]
     kinds = list(itertools.product(*sizes))
     for index, ((m, down), (n, across), (k, deep)) in enumerate(kinds, 1):
         branch = "└─" if index == len(kinds) else "├─"
         count = f"{indent}{branch} {down * across * deep} of " if len(cuts) > 1 else ""
-        yield f"{count}{_box(m, n, k)}  {_strategy(blueprint.block_engines[m, n])}"
+        yield f"{count}{_box(m, n, k)}  {_strategy(plan.leaf_engines[m, n])}"
 
 
 def _box(m: int, n: int, k: int) -> str:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hetmm.errors import DeviceError
 from hetmm.planning import tiling, winograd
-from hetmm.planning.blueprint import Blueprint, Cuts
 from hetmm.planning.machine import BLAS, Accelerator, Machine
-from hetmm.planning.shapes import Problem, divide_under, halves
+from hetmm.planning.plan import Cuts, Plan
+from hetmm.planning.shapes import Problem, TileShape, divide_under, halves
 from hetmm.planning.tiling import Tiling, better
 
 # A rival must be predicted this much faster to be chosen, since the model is only so exact.
@@ -37,41 +36,32 @@ class Thresholds:
     profile: str
 
 
-class Planner:
-    """Plans for one machine, and remembers its latest plans."""
+def thresholds(machine: Machine, unit: Problem) -> Thresholds:
+    """For square products of the type and precision of `unit`."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.plan: Callable[[Problem], Blueprint] = functools.lru_cache(64)(
-            functools.partial(plan, machine)
-        )
+    def square(n: int) -> Problem:
+        return replace(unit, m=n, n=n, k=n)
 
-    def thresholds(self, dtype: str, itemsize: int, precision: str = "highest") -> Thresholds:
-        machine = self.machine
+    def first_size(holds: Callable[[tuple[str, ...]], bool]) -> int | None:
+        sizes = range(1, _LARGEST_THRESHOLD)
+        index = bisect.bisect(sizes, False, key=lambda n: holds(plan(machine, square(n)).engines))
+        return sizes[index] if index < len(sizes) else None
 
-        def square(n: int) -> Problem:
-            return Problem(n, n, n, dtype, itemsize, precision=precision)
-
-        def first_size(holds: Callable[[Blueprint], bool]) -> int | None:
-            sizes = range(1, _LARGEST_THRESHOLD)
-            index = bisect.bisect(sizes, False, key=lambda n: holds(plan(machine, square(n))))
-            return sizes[index] if index < len(sizes) else None
-
-        devices = _able(machine, square(1))
-        k0, k1, recursion_point = machine.k0, machine.k1, machine.recursion_point
-        if k0 is None and devices:
-            k0 = first_size(lambda blueprint: blueprint.engines != (BLAS,))
-        if k1 is None and len(devices) > 1:
-            k1 = first_size(lambda blueprint: len(set(blueprint.engines) - {BLAS}) > 1)
-        if recursion_point is None and devices:
-            recursion_point = _resident_edge(machine, square(1 << 20), devices[0])
-        names = ("k0", "k1", "recursion_point")
-        pinned = frozenset(name for name in names if getattr(machine, name) is not None)
-        return Thresholds(k0, k1, recursion_point, pinned, machine.profile_name)
+    devices = _able(machine, unit)
+    k0, k1, recursion_point = machine.k0, machine.k1, machine.recursion_point
+    if k0 is None and devices:
+        k0 = first_size(lambda engines: engines != (BLAS,))
+    if k1 is None and len(devices) > 1:
+        k1 = first_size(lambda engines: len(set(engines) - {BLAS}) > 1)
+    if recursion_point is None and devices:
+        recursion_point = _resident_edge(machine, square(1 << 20), devices[0])
+    return Thresholds(k0, k1, recursion_point, machine.pinned, machine.profile_name)
 
 
-def plan(machine: Machine, problem: Problem) -> Blueprint:
-    """Plan a product with no empty dimension."""
+def plan(machine: Machine, problem: Problem) -> Plan:
+    if 0 in (problem.m, problem.n, problem.k):
+        nothing = Tiling(TileShape(0, 0, 0), 1, {}, {}, 0.0)
+        return Plan(0.0, problem, machine, (Cuts((), (), ()),), {}, nothing)
     if not machine.winograd or problem.symmetric or problem.real_dtype is None:
         return _plan(machine, problem)
     sizes = problem.m, problem.n, problem.k
@@ -80,33 +70,34 @@ def plan(machine: Machine, problem: Problem) -> Blueprint:
         return next(_fitting(machine, problem, range(most, 0, -1)), None) or _plan(machine, problem)
     best, most = _plan(machine, problem), winograd.usable_levels(winograd.MOST_AUTO_LEVELS, *sizes)
     for deeper in _fitting(machine, problem, range(1, most + 1)):
-        if deeper.tiling.seconds < _WORTH_A_LEVEL * best.tiling.seconds:
+        if deeper.predicted_seconds < _WORTH_A_LEVEL * best.predicted_seconds:
             best = deeper
     return best
 
 
-def _fitting(machine: Machine, problem: Problem, levels: range) -> Iterator[Blueprint]:
+def _fitting(machine: Machine, problem: Problem, levels: range) -> Iterator[Plan]:
     """A plan for each number of Winograd's levels whose products fit in memory."""
     for count in levels:
         with contextlib.suppress(DeviceError):
             yield _plan(machine, replace(problem, levels=count))
 
 
-def _plan(machine: Machine, problem: Problem) -> Blueprint:
+def _plan(machine: Machine, problem: Problem) -> Plan:
     devices = _able(machine, problem)
     whole = Cuts((range(problem.m),), (range(problem.n),), (range(problem.k),))
-    levels = [whole, *_quadrants(whole, machine.recursion_point)]
-    search = _Search(problem, machine, levels[-1].largest, devices)
+    cuts = [whole, *_quadrants(whole, machine.recursion_point)]
+    search = _Search(problem, machine, cuts[-1].largest, devices)
 
-    best = search.for_leaf(levels[-1].largest)
+    best = search.for_leaf(cuts[-1].largest)
     if machine.recursion_point is None and (resident := _resident_cuts(problem, best)):
-        levels.append(resident)
+        cuts.append(resident)
 
     # Leaves that share a block of C share its engines, so that a tile never moves along k.
-    cuts = levels[-1]
-    blocks = itertools.product({*map(len, cuts.rows)}, {*map(len, cuts.columns)})
-    engines = {block: tuple(search.for_leaf((*block, cuts.largest[2])).speeds) for block in blocks}
-    return Blueprint(problem, machine, tuple(levels), engines, search.covering([*engines.values()]))
+    leaves = cuts[-1]
+    blocks = itertools.product({*map(len, leaves.rows)}, {*map(len, leaves.columns)})
+    engines = {x: tuple(search.for_leaf((*x, leaves.largest[2])).speeds) for x in blocks}
+    chosen = search.covering([*engines.values()])
+    return Plan(chosen.seconds, problem, machine, tuple(cuts), engines, chosen)
 
 
 class _Search:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 _REAL_TYPES = {
     "float32": "float32",
@@ -14,8 +15,7 @@ _REAL_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(NamedTuple):
     """What matters about one operand, apart from its shape."""
 
     stacked: bool = True
@@ -31,6 +31,9 @@ class Side:
         return self.kept or self.shared
 
 
+_PLAIN = Side()
+
+
 @dataclass(frozen=True)
 class Problem:
     """`count` products of m × k by k × n, summed in `dtype`."""
@@ -44,7 +47,7 @@ class Problem:
     precision: str = "highest"
     symmetric: bool = False
     """It is X.T @ X: only tiles that reach the diagonal or lie above it are computed."""
-    in_place: bool = True
+    suits_blas: bool = True
     """BLAS can work on the arrays as they lie, with no copies."""
     stackable: bool = True
     """Several products may share a tile. They may not if they are all the same product."""
@@ -52,8 +55,8 @@ class Problem:
     """Take the largest tiles that fit, since other products will overlap with this one."""
     levels: int = 0
     """Of Winograd's recursion. The planner sets this."""
-    left: Side = Side()
-    right: Side = Side()
+    left: Side = _PLAIN
+    right: Side = _PLAIN
 
     @property
     def real_dtype(self) -> str | None:
@@ -61,35 +64,35 @@ class Problem:
         return _REAL_TYPES.get(self.dtype)
 
     @property
-    def parts(self) -> int:
+    def reals(self) -> int:
         """Real numbers in an entry."""
         return 2 if self.dtype.startswith("complex") else 1
 
     @property
     def flops_per_term(self) -> int:
-        return 2 * self.parts**2
+        return 2 * self.reals**2
 
     @property
     def flops(self) -> int:
-        return self.whole.terms(self.symmetric) * self.flops_per_term
+        return self.whole.terms * self.flops_per_term
 
     @property
     def whole(self) -> Tile:
-        return Tile(range(self.count), range(self.m), range(self.n), range(self.k))
+        return Tile(range(self.count), range(self.m), range(self.n), range(self.k), self.symmetric)
 
 
-@dataclass(frozen=True)
-class Tile:
-    """A block of C, for some products of the stack, summed over `inner`.
-
-    `inner` is all of k unless k is split among engines. Then `part` numbers the partial sums.
-    """
+class Tile(NamedTuple):
+    """A block of C, for some products of the stack, summed over `inner`."""
 
     items: range
     rows: range
     columns: range
     inner: range
+    """All of k, unless k is split among engines."""
+    symmetric: bool = False
+    """Only its entries on and above C's diagonal count."""
     part: int = 0
+    """Which of a job's products it belongs to. Each part of a split k is one."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -100,10 +103,11 @@ class Tile:
         """A tile is committed line by line: row by row of its first item, then of the next."""
         return len(self.items) * len(self.rows)
 
-    def terms(self, symmetric: bool = False) -> int:
-        """Multiply-adds; if `symmetric`, only those for the diagonal and above."""
+    @property
+    def terms(self) -> int:
+        """The multiply-adds that count."""
         entries = len(self.rows) * len(self.columns)
-        if symmetric:
+        if self.symmetric:
             crossed = overlap(self.rows, self.columns)
             above = len(range(self.rows.start, min(self.rows.stop, self.columns.start)))
             entries = above * len(self.columns)
@@ -115,18 +119,17 @@ class Tile:
     def piece(self, first_line: int, shape: tuple[int, ...]) -> Tile:
         """The part that an array of `shape` fills: whole items, or rows of one."""
         item, row = divmod(first_line, len(self.rows))
-        return replace(
-            self, items=self.items[item : item + shape[0]], rows=self.rows[row : row + shape[1]]
-        )
+        items, rows = self.items[item : item + shape[0]], self.rows[row : row + shape[1]]
+        return Tile(items, rows, self.columns, self.inner, self.symmetric, self.part)
 
     def after(self, lines: int) -> Iterator[Tile]:
         """What is left when the first `lines` are done."""
         item, row = divmod(lines, len(self.rows))
         if row:
-            yield replace(self, items=self.items[item : item + 1], rows=self.rows[row:])
+            yield self._replace(items=self.items[item : item + 1], rows=self.rows[row:])
             item += 1
         if item < len(self.items):
-            yield replace(self, items=self.items[item:])
+            yield self._replace(items=self.items[item:])
 
 
 @dataclass(frozen=True)

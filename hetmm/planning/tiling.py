@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from hetmm.planning import cost
 from hetmm.planning.blocking import Blocking, fit, fit_blas
-from hetmm.planning.formats import STRIP, round_up
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
+from hetmm.profiles.kernels import SLAB_ROWS, STRIP, round_up
 
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
@@ -31,6 +31,8 @@ class Tiling:
     speeds: dict[str, float]
     """Each engine's pace, in multiply-adds a second."""
     seconds: float
+    direct: bool = False
+    """Whether a repeated call of plain matrices takes the direct path."""
 
 
 def better(best: Tiling, rival: Tiling | None, margin: float) -> Tiling:
@@ -73,17 +75,23 @@ def for_devices(
             best, worse = tiling, 0
         elif (worse := worse + 1) == 2:
             break
-    if best is None or not _depth_is_free(problem, best):
+    if best is None or not _cuts_are_free(problem, best):
         return best
 
-    # The first blocks' upload overlaps with nothing, so shorter steps may be worth their calls.
+    # What the last block brings overlaps with no upload, so a lower tile may be worth its calls.
+    count, rows, columns = astuple(best.shape)
+    if engines == 1 and count == 1 and rows >= 2 * SLAB_ROWS and not problem.symmetric:
+        lower = TileShape(1, _piece(leaf[0], rows // 2), columns)
+        rival = _price(problem, machine, leaf, devices, with_blas, lower, parts)
+        best = better(best, rival, _WORTH_SMALLER_TILES)
+    # The first blocks' upload overlaps with nothing, so shorter steps may be too.
     shallower = (*leaf[:2], -(-best.blockings[devices[0].name].depth // 2))
     rival = _price(problem, machine, shallower, devices, with_blas, best.shape, parts)
     return better(best, rival, _WORTH_SMALLER_TILES)
 
 
-def _depth_is_free(problem: Problem, tiling: Tiling) -> bool:
-    """Memory decides it where panels stream, and a steady operand is cut alike in every call."""
+def _cuts_are_free(problem: Problem, tiling: Tiling) -> bool:
+    """Memory decides them where panels stream, and a steady operand is cut alike in every call."""
     streams = any(blocking.group for blocking in tiling.blockings.values())
     return not (streams or problem.fewest_launches or problem.left.steady or problem.right.steady)
 
@@ -114,13 +122,14 @@ def _price(
         alone = cost.on_blas(host, problem, blocking).seconds
         blockings[BLAS], speeds[BLAS] = blocking, cost.BLAS_SHARE_OF_CORES * _speed(problem, alone)
 
+    direct = engines == 1 and cost.goes_direct(problem, devices[0], blockings[devices[0].name])
     total, costs = sum(speeds.values()), []
     for device in devices:
         share = cost.Share.of(problem, shape, speeds[device.name] / total, parts)
-        costs.append(cost.on_device(host, problem, device, blockings[device.name], share))
+        costs.append(cost.on_device(host, problem, device, blockings[device.name], share, direct))
     if with_blas:
         costs.append(cost.beside_devices(host, problem, blockings[BLAS], speeds[BLAS] / total))
-    return Tiling(shape, parts, blockings, speeds, cost.together(host, costs))
+    return Tiling(shape, parts, blockings, speeds, cost.together(host, costs), direct)
 
 
 def _too_coarse(problem: Problem, blocking: Blocking, share: cost.Share) -> bool:
@@ -191,8 +200,8 @@ def _fit_blas(
 
 
 def _accumulates(problem: Problem, machine: Machine) -> bool:
-    plain = problem.in_place and problem.count == 1 and not (problem.symmetric or problem.levels)
-    return machine.blas_accumulates and plain and problem.real_dtype is not None
+    plain = problem.count == 1 and not (problem.symmetric or problem.levels)
+    return machine.blas_accumulates and problem.suits_blas and plain and bool(problem.real_dtype)
 
 
 def _speed(problem: Problem, seconds: float) -> float:

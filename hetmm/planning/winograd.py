@@ -6,6 +6,9 @@ Each level makes seven products of half the size, in place of eight, with fiftee
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+
+from hetmm.profiles.kernels import Extent, Guard
 
 MOST_DEVICE_LEVELS = 3
 """On a device each level makes panels and tiles 7/4 as large."""
@@ -52,3 +55,23 @@ def is_safe(largest_a: float, largest_b: float, levels: int, real_dtype: str) ->
     a, b = largest_sum(largest_a, levels), largest_sum(largest_b, levels)
     product = largest_sum(a * b, levels) * _LONGEST_K
     return math.isfinite(product) and max(a, b, product) < _LARGEST[real_dtype]
+
+
+@dataclass(frozen=True)
+class SumsGuard(Guard):
+    """A kernel's guard, for blocks that reach the kernel as sums."""
+
+    guard: Guard
+    levels: int
+    real_dtype: str
+
+    def shift(self, block: Extent) -> int | None:
+        safe = is_safe(block.largest, 0, self.levels, self.real_dtype)
+        return self.guard.shift(self._summed(block)) if safe else None
+
+    def multiplies(self, left: Extent, right: Extent, shift: int, depth: int) -> bool:
+        safe = is_safe(left.largest, right.largest, self.levels, self.real_dtype)
+        return safe and self.guard.multiplies(self._summed(left), self._summed(right), shift, depth)
+
+    def _summed(self, block: Extent) -> Extent:
+        return Extent(block.smallest, largest_sum(block.largest, self.levels))

@@ -1,1 +1,1 @@
-"""Runs a plan on engines: balancing, retry, cancellation, report and trace."""
+"""Runs products: the session, routing, jobs with their retries, balancing, report and trace."""

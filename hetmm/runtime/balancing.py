@@ -6,11 +6,11 @@ It has no threads and no clock of its own: the caller gives the time.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from hetmm.planning.lowering import Lane, Task
+from hetmm.planning.tasks import Lane, Task
 
 # An engine needs a few tasks in hand to keep its pipeline full, and one until its speed is known.
 _TASKS_IN_HAND = 3
@@ -61,29 +61,24 @@ class Balancer:
     uploads. So it is handed over whole, and *recalled* if an idle engine could redo it sooner.
     """
 
-    def __init__(
-        self,
-        lanes: Sequence[Lane],
-        symmetric: bool,
-        adaptive: bool,
-        terms_done: Callable[[str], float],
-    ) -> None:
+    def __init__(self, lanes: Sequence[Lane], terms_done: Callable[[str], float]) -> None:
         """`terms_done` gives an engine's running count of multiply-adds."""
         self.recalled: set[str] = set()
         """The engines that have lost their tasks in hand. They must commit nothing more."""
-        self._symmetric, self._adaptive = symmetric, adaptive and len(lanes) > 1
+        self.changes = 0
+        """Counts the events, other than time passing, after which a refused claim may succeed."""
         self._terms_done = terms_done
         self._runners = {
-            lane.engine: _Runner(lane, deque(lane.tasks), sum(map(self._terms, lane.tasks)))
+            lane.engine: _Runner(lane, deque(lane.tasks), sum(x.terms for x in lane.tasks))
             for lane in lanes
         }
 
     def claim(self, engine: str, now: float) -> Task | None:
         """A task for the engine, or None if it should take none just now."""
         runner = self._runners[engine]
-        if runner.waiting and not (self._adaptive and runner.started and _open_to_others(runner)):
+        if runner.waiting and not (runner.started and _open_to_others(runner)):
             return self._hand_over(runner, runner, 0, len(runner.waiting[0].tiles), now)
-        if not self._adaptive or len(runner.in_hand) >= self._hand_size(runner):
+        if len(runner.in_hand) >= self._hand_size(runner):
             return None
         if not (runner.waiting or runner.in_hand):
             self._recall_for(runner, now)
@@ -98,8 +93,6 @@ class Balancer:
         return None
 
     def might_get_more(self, engine: str) -> bool:
-        if not self._adaptive:
-            return bool(self._runners[engine].waiting)
         return any(
             any(engine in task.engines for task in _within_reach(owner))
             or _may_recall(engine, owner)
@@ -117,9 +110,7 @@ class Balancer:
         runner.terms_seen = _MEMORY * runner.terms_seen + terms
         runner.seconds_seen = _MEMORY * runner.seconds_seen + max(now - runner.since, 1e-9)
         runner.since, runner.beyond_recall = now, False
-
-    def dropped(self, engine: str, task: Task) -> None:
-        del self._runners[engine].in_hand[task]
+        self.changes += 1
 
     def retire(self, engine: str) -> None:
         """It will take nothing more, so anyone may take what waits in its lane."""
@@ -128,10 +119,10 @@ class Balancer:
     def stopped(self, engine: str) -> None:
         """It will finish nothing more either. What it has in hand is left to a later attempt."""
         self._runners[engine].retired = self._runners[engine].beyond_recall = True
+        self.changes += 1
 
-    def unclaimed(self) -> Iterator[Task]:
-        for runner in self._runners.values():
-            yield from runner.waiting
+    def waiting(self, engine: str) -> Sequence[Task]:
+        return self._runners[engine].waiting
 
     def _hand_size(self, runner: _Runner) -> int:
         if not runner.seconds_seen:
@@ -172,7 +163,7 @@ class Balancer:
         ]
         if not others:
             return True
-        terms = self._terms(task)
+        terms = task.terms
         left = sum(each.waiting_terms for each in self._runners.values())
         left_to_others = left + sum(other.backlog(now) for other in others)
         without = max(
@@ -191,12 +182,9 @@ class Balancer:
         if not runner.in_hand:
             runner.since, runner.settled_terms = now, self._terms_done(runner.lane.engine)
         runner.started = True
-        runner.in_hand[task] = self._terms(task)
+        runner.in_hand[task] = task.terms
         owner.waiting_terms -= runner.in_hand[task]
         return task
-
-    def _terms(self, task: Task) -> int:
-        return sum(tile.terms(self._symmetric) for tile in task.tiles)
 
 
 def _may_recall(engine: str, owner: _Runner) -> bool:

@@ -1,89 +1,244 @@
-"""What lasts for a whole product, however many attempts it takes: C and the gate to it."""
+"""Sees products through: runs their lanes at once, and plans again for whatever a fault leaves."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetmm.engines.meter import Meter
-from hetmm.engines.protocol import Engine
-from hetmm.host.hands import Hands
-from hetmm.operands.destination import Destination
-from hetmm.operands.product import Product
-from hetmm.operands.stacks import ArrayStack
+from hetmm.engines.blas import engine as blas
+from hetmm.engines.protocol import Stopped, Work
+from hetmm.errors import DeviceError, EngineFault, OutOfMemory
+from hetmm.host import processor
+from hetmm.host.threads import Pending
+from hetmm.operands.call import Product
+from hetmm.operands.sink import Sink
+from hetmm.operands.sources import Matrix
+from hetmm.planning import planner, tasks
+from hetmm.planning.blocking import footprint
+from hetmm.planning.cost import BLAS_SHARE_OF_CORES
+from hetmm.planning.machine import BLAS, SMALLEST_MEMORY_BYTES, Machine
+from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Tile
-from hetmm.runtime.journal import Journal
-from hetmm.runtime.progress import Progress, Tally
+from hetmm.planning.tasks import Lane
+from hetmm.runtime.balancing import Balancer
+from hetmm.runtime.progress import Progress
+from hetmm.runtime.report import Recording
+from hetmm.runtime.work import LaneWork, SharedWork
+
+if TYPE_CHECKING:
+    from hetmm.runtime.engines import Engines
+
+_OUT_OF_MEMORY_RETRIES = 4
+_WIND_DOWN_SECONDS = 0.3  # for an engine to let go of the operands; one that is compiling cannot
 
 
-class Stopped(Exception):
-    """Unwinds an engine whose work was cancelled or recalled, or that failed on another thread."""
+@dataclass(eq=False, slots=True)
+class Prepared:
+    """A plan, and what running it has worked out that would be the same next time."""
+
+    plan: Plan
+    lanes: tuple[Lane, ...] | None = None
 
 
 class Job:
+    """One product, or several that devices can take together. Its thread holds the turn.
+
+    A lone lane runs on that thread, unless its engine has yet to start. Otherwise each lane has a
+    thread of its own and this one only waits, so that Ctrl-C never lands in anything shared.
+    """
+
     def __init__(
-        self, product: Product, parts: int, progress: Progress | None, journal: Journal
+        self,
+        planned: Sequence[tuple[Product, Prepared]],
+        machine: Machine,
+        recording: Recording,
+        progress: Progress | None,
+        adaptive: bool,
     ) -> None:
-        self.product = product
-        self.warnings = journal.warnings
         self.cancelled = False
-        self._journal = journal
-        self._tally = Tally(progress, product.problem.flops) if progress else None
-        self._gate = threading.RLock()
-        self._writer_left = threading.Condition(self._gate)
-        self._writers: set[int] = set()
+        self._planned, self._recording, self._progress = planned, recording, progress
+        self._adaptive, self._machine, self._as_planned = adaptive, machine, True
+        self._products = list(map(itemgetter(0), planned))
+        self._works: Sequence[LaneWork] = ()
+        self._runs: list[Pending[EngineFault | None]] = []
+        self._retries: list[str] = []
+        self._faults: list[str] = []
+        self._declined = False
 
-        # When k is split, each part goes to a sum of its own. `finish` adds them in a fixed order.
-        problem, dtype = product.problem, product.dtype
-        self._sums = np.zeros((parts, problem.m, problem.n), dtype) if parts > 1 else None
-        self._destinations = [product.destination]
-        if self._sums is not None:
-            self._destinations = [Destination(ArrayStack(x, ()), dtype, dtype) for x in self._sums]
+    @property
+    def in_callers_code(self) -> bool:
+        """Whether it is in a callback or a store's slicing, which might itself multiply."""
+        slicing = any(product.turn and product.turn.locked() for product in self._products)
+        return slicing or bool(self._progress and self._progress.teller)
 
-    def meter(self, engine: Engine) -> Meter:
-        meter = self._journal.meter(engine.name, engine.kind)
-        meter.on_flops = self._tally.advance if self._tally else None
-        return meter
-
-    def terms_done(self, engine: str) -> float:
-        return self._journal.meters[engine].flops / self.product.problem.flops_per_term
-
-    def destination(self, tile: Tile) -> Destination:
-        return self._destinations[tile.part]
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Wraps every write to C, so that none follows a cancellation."""
-        with self._gate:
-            if self.cancelled:
-                raise Stopped
-            self._writers.add(threading.get_ident())
+    def run(self, engines: Engines) -> None:
         try:
-            yield
-        finally:
-            with self._gate:
-                self._writers.discard(threading.get_ident())
-                if self.cancelled:
-                    self._writer_left.notify_all()
+            self._engines = engines
+            for device in self._machine.accelerators if engines.dismissed else ():
+                if device.name in engines.dismissed:  # while this job awaited its turn
+                    self._do_without(device.name)
+            if len(self._planned) == 1:
+                self._run_one(*self._planned[0])
+            else:
+                self._run_together()
+            if self._progress:
+                self._progress.finish()
+        except BaseException:
+            self.cancel()
+            while self._runs:  # a run may hold the error, whose traceback holds this job
+                self._runs.pop().wait(_WIND_DOWN_SECONDS)
+            raise
 
     def cancel(self) -> None:
         """Stop the engines. They may take a while, but once this returns, none writes to C."""
-        if self._tally:
-            self._tally.silenced = True
-        with self._gate:
-            self.cancelled = True
-            self._writers.discard(threading.get_ident())  # Ctrl-C may have left it there
-            self._writer_left.notify_all()
-            self._writer_left.wait_for(lambda: not self._writers)
+        self._stop()
+        for work in self._works:
+            work.close_gate()
 
-    def finish(self) -> None:
-        product = self.product
-        if self._sums is not None:
+    def _stop(self) -> None:
+        self.cancelled = True
+        if self._progress:
+            self._progress.silenced = True
+        for work in self._works:
+            work.stopped = True
+
+    def _run_one(self, product: Product, prepared: Prepared) -> None:
+        plan, problem, sums = prepared.plan, product.problem, None
+        if plan.tiling.parts > 1:  # each part of k has a sum of its own, added in a fixed order
+            dtype = product.sink.dtype
+            sums = np.zeros((plan.tiling.parts, problem.m, problem.n), dtype)
+            self._products = [replace(product, sink=Sink(Matrix(x), dtype, dtype)) for x in sums]
+
+        if prepared.lanes and self._as_planned:
+            if leftovers := self._attempt(prepared.lanes):
+                self._complete(leftovers)
+        else:
+            for count, region in enumerate(tasks.regions(plan), 1):
+                lanes = tasks.lanes(plan, region) if self._as_planned else None
+                self._complete(region if lanes is None else self._attempt(lanes))
+                whole = lanes if count == 1 else None
+            prepared.lanes = whole
+
+        if sums is not None:
             with np.errstate(all="ignore"):
-                total = ArrayStack(self._sums.sum(axis=0), ())
-            product.destination.pour(product.problem.whole, total, Hands())
-        if self._tally:
-            self._tally.finish()
+                total = sums.sum(axis=0)
+            product.sink.pour(problem.whole, Matrix(total))
+
+    def _run_together(self) -> None:
+        boxes = [x.problem.whole._replace(part=i) for i, x in enumerate(self._products)]
+        if self._as_planned:
+            plans = (prepared.plan for _, prepared in self._planned)
+            each = (tasks.lanes(plan, [box]) for plan, box in zip(plans, boxes, strict=True))
+            boxes = self._attempt(tasks.merged(lane for lanes in each for lane in lanes))
+        self._complete(boxes)
+
+    def _complete(self, boxes: list[Tile]) -> None:
+        """Even under `use_cpu=False`, BLAS takes blocks that a sound device cannot compute."""
+        while boxes:
+            machine, problem = self._machine, self._products[boxes[0].part].problem
+            if not (machine.use_cpu or machine.accelerators or self._declined):
+                faults = "; ".join(self._faults) or "they failed in another call"
+                raise DeviceError(f"no device is left, and use_cpu is False: {faults}")
+            now = [box for box in boxes if self._products[box.part].problem is problem]
+            boxes = [box for box in boxes if self._products[box.part].problem is not problem]
+            boxes += self._attempt(tasks.lanes(planner.plan(machine, problem), now))
+
+    def _attempt(self, lanes: Sequence[Lane]) -> list[Tile]:
+        """Run the lanes, and return what they did not finish."""
+        if not (lanes := list(filter(attrgetter("tasks"), lanes))):  # it is below the diagonal
+            return []
+        engines, alone = self._engines, len(lanes) == 1
+        kind = SharedWork if self._adaptive and not alone else LaneWork
+        works, runs = [], []
+        for lane in lanes:
+            engine = None if lane.engine == BLAS else engines.engine(lane.engine)
+            meter = self._recording.meter(lane.engine, engine.kind if engine else "blas")
+            meter.on_flops = self._progress.advance if self._progress else None
+            works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
+            runs.append(engine.run if engine else blas.run if alone else self._run_blas_beside)
+        if kind is SharedWork:
+            self._share(works)
+        self._works = works
+        if self.cancelled:
+            self._stop()
+
+        fresh = self._products[0].fresh
+        if fresh is not None and not (alone and engine is None):
+            engines.map_pages(fresh)
+        if alone and (engine is None or engine.is_warm(works[0])):
+            faults = [self._run_lane(runs[0], works[0])]
+        else:
+            for run, work in zip(runs, works, strict=True):
+                self._runs.append(engines.submit(work.lane.engine, self._run_lane, run, work))
+            faults = [run.result() for run in self._runs]
+            self._runs = []
+        if self.cancelled:
+            raise SystemExit  # the interpreter is exiting, so this daemon thread ends quietly
+        if alone and not (faults[0] or works[0].declined):
+            return []
+        for work, fault in zip(works, faults, strict=True):
+            self._learn(work, fault)
+        return [tile for work in works for tile in work.leftovers()]
+
+    def _share(self, works: Sequence[Any]) -> None:
+        lanes, meters = [work.lane for work in works], self._recording.meters
+        flops_per_term = self._products[0].problem.flops_per_term
+        balancer = Balancer(lanes, lambda name: meters[name].flops / flops_per_term)
+        lock = threading.Lock()
+        for work in works:
+            work.join(lanes, balancer, lock)
+
+    def _run_lane(self, run: Callable[[Work], None], work: LaneWork) -> EngineFault | None:
+        """Run an engine to its end. Its own fault is returned; any other error ends the job."""
+        try:
+            run(work)
+        except Stopped:
+            pass
+        except EngineFault as fault:
+            return type(fault)(*fault.args)  # with no traceback, which would keep its memory alive
+        except BaseException:
+            self._stop()
+            raise
+        finally:
+            work.ended()
+        return None
+
+    def _run_blas_beside(self, work: Work) -> None:
+        with processor.blas_held_to(max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES))):
+            blas.run(work)
+
+    def _learn(self, work: LaneWork, fault: EngineFault | None) -> None:
+        """Change the machine to plan for, given how one of its engines fared."""
+        name = work.lane.engine
+        if isinstance(fault, OutOfMemory) and self._retries.count(name) < _OUT_OF_MEMORY_RETRIES:
+            self._retries.append(name)
+            self._do_without(name, memory_bytes=_memory_to_retry_with(work))
+        elif fault:
+            self._faults.append(f"{name}: {fault}")
+            self._engines.dismiss(name, work.warnings, fault)
+            self._do_without(name)
+        elif work.declined:
+            self._declined = True
+            self._do_without(name)
+
+    def _do_without(self, name: str, memory_bytes: int = 0) -> None:
+        """Without the device, or without more of its memory than this."""
+        devices = (
+            replace(each, memory_bytes=memory_bytes) if each.name == name else each
+            for each in self._machine.accelerators
+        )
+        left = tuple(each for each in devices if each.memory_bytes)
+        self._machine, self._as_planned = replace(self._machine, accelerators=left), False
+
+
+def _memory_to_retry_with(work: LaneWork) -> int:
+    """Half of what it held, or of what one tile needs if it failed before it held that much."""
+    part, blocking = next(iter(work.lane.blockings.items()))
+    least = footprint(work.products[part].problem, blocking).total(1, 1, 1)
+    wanted = min(blocking.memory_bytes, max(work.meter.peak_bytes, least))
+    return max(wanted // 2, SMALLEST_MEMORY_BYTES)

@@ -1,4 +1,4 @@
-"""Telling the caller how far a product has got."""
+"""Telling the caller how far a job has got."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Progress = Callable[[int, int], object]
+Callback = Callable[[int, int], object]
 
 
-class Tally:
+class Progress:
     """Sums the engines' flops, and reports them from one thread at a time."""
 
-    def __init__(self, progress: Progress, total_flops: int) -> None:
+    def __init__(self, callback: Callback, total_flops: int) -> None:
         self.silenced = False
-        self._progress, self._done_flops, self._total_flops = progress, 0, total_flops
+        self.teller: int | None = None
+        """The thread that is in the callback."""
+        self._callback, self._done_flops, self._total_flops = callback, 0, total_flops
         self._lock = threading.Lock()
 
     def advance(self, flops: int) -> None:
@@ -22,14 +24,19 @@ class Tally:
         with self._lock:
             self._done_flops += flops
             if self._done_flops < self._total_flops and not self.silenced:
-                self._progress(self._done_flops, self._total_flops)
+                self._tell(self._done_flops)
 
     def finish(self) -> None:
-        self._progress(self._total_flops, self._total_flops)
+        self._tell(self._total_flops)
+
+    def _tell(self, done_flops: int) -> None:
+        self.teller = threading.get_ident()
+        self._callback(done_flops, self._total_flops)
+        self.teller = None
 
 
 @contextmanager
-def bar(label: str) -> Iterator[Progress]:
+def bar(label: str) -> Iterator[Callback]:
     """Draws on standard error while the block runs."""
     import rich.console
     import rich.progress

@@ -1,11 +1,17 @@
-"""What a call did, counted as it ran."""
+"""What a call did. One recorder feeds the report, the trace and the warnings."""
 
 from __future__ import annotations
 
+import sys
+import threading
+import time
+import warnings
 from dataclasses import dataclass
 
-from hetmm.engines import meter
-from hetmm.engines.meter import Meter
+from hetmm.engines.protocol import DOWNLOAD, MULTIPLY, PACK, PREPARE, UNPACK, UPLOAD, Meter
+from hetmm.errors import DeviceError, DeviceWarning
+from hetmm.planning.machine import BLAS
+from hetmm.runtime.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -26,26 +32,87 @@ class EngineReport:
     transfer_seconds: float = 0.0
     compute_seconds: float = 0.0
 
-    @classmethod
-    def _read(cls, counted: Meter) -> EngineReport:
-        seconds = counted.seconds
-        return cls(
-            counted.name,
-            counted.kind,
-            "blas" if counted.kind == "blas" else "+".join(sorted(counted.launches, reverse=True)),
-            counted.flops,
-            counted.launches.total(),
-            counted.bytes_to_device,
-            counted.bytes_from_device,
-            counted.peak_bytes,
-            seconds[meter.PACK] + seconds[meter.UNPACK],
-            seconds[meter.UPLOAD] + seconds[meter.DOWNLOAD],
-            seconds[meter.PREPARE] + seconds[meter.MULTIPLY],
-        )
-
 
 @dataclass(frozen=True)
 class Report:
     seconds: float
     engines: tuple[EngineReport, ...]
     """Those that were given work."""
+
+
+class _Last(threading.local):
+    call: Report | tuple[float, int | Meter | dict[str, Meter]] = Report(0.0, ())
+    """Until it is asked for: its seconds, with its meters or, if NumPy got it whole, its flops."""
+
+
+class Recorder:
+    def __init__(self, trace: Trace | None) -> None:
+        self.trace, self.last = trace, _Last()
+
+    @property
+    def report(self) -> Report:
+        """Of this thread's last call."""
+        if isinstance(call := self.last.call, Report):
+            return call
+        seconds, counts = call
+        if isinstance(counts, int):
+            engines = [EngineReport(BLAS, "blas", "blas", counts, compute_seconds=seconds)]
+        else:
+            engines = list(map(_read, [counts] if isinstance(counts, Meter) else counts.values()))
+        self.last.call = report = Report(seconds, tuple(engines))
+        return report
+
+
+class Recording:
+    """Wraps one public call, however many jobs it takes."""
+
+    def __init__(self, recorder: Recorder, label: object, start: float) -> None:
+        self.meters: dict[str, Meter] = {}
+        self.warnings: list[str] = []
+        self._trace, self._last = recorder.trace, recorder.last
+        self._label, self._start = label, start
+
+    def meter(self, engine: str, kind: str) -> Meter:
+        if engine not in self.meters:
+            self.meters[engine] = Meter(engine, kind, tracing=self._trace is not None)
+        return self.meters[engine]
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        stop = time.perf_counter()
+        self._last.call = stop - self._start, self.meters
+        if self._trace and error is None:
+            try:
+                self._trace.add(str(self._label), self._start, stop, self.meters.values())
+            except OSError as failure:
+                warn_caller(f"cannot write the trace {self._trace.path}: {failure}", RuntimeWarning)
+        if not isinstance(error, DeviceError):  # whose message tells of the faults itself
+            for message in self.warnings:
+                warn_caller(message)
+
+
+def warn_caller(message: str, category: type[Warning] = DeviceWarning) -> None:
+    """Warn from the user's line, however deep in hetmm this is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hetmm."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _read(meter: Meter) -> EngineReport:
+    seconds = meter.seconds
+    return EngineReport(
+        meter.name,
+        meter.kind,
+        "blas" if meter.kind == "blas" else "+".join(sorted(meter.launches, reverse=True)),
+        meter.flops,
+        sum(meter.launches.values()),
+        meter.bytes_to_device,
+        meter.bytes_from_device,
+        meter.peak_bytes,
+        seconds[PACK] + seconds[UNPACK],
+        seconds[UPLOAD] + seconds[DOWNLOAD],
+        seconds[PREPARE] + seconds[MULTIPLY],
+    )

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hetmm.engines.meter import ACTIVITIES, Meter
+from hetmm.engines.protocol import ACTIVITIES, Meter
+from hetmm.host.threads import uninterrupted
 
 _OPENING, _CLOSING = b'{"displayTimeUnit": "ms", "traceEvents": [\n', b"\n]}\n"
 
@@ -31,27 +32,33 @@ class Trace:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._origin, self._writer = path, time.perf_counter(), os.getpid()
+        self.path, self._origin, self._writer = path, time.perf_counter(), os.getpid()
         self._processes: dict[str, int] = {}
         self._busy_until: dict[tuple[str, str], list[float]] = {}
+        self._size_bytes: int | None = None
+        """As it was left. A file of any other size is begun anew."""
         self._lock = threading.Lock()
 
     def add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
-        if os.getpid() != self._writer:  # a forked child would garble its parent's file
-            return
+        if os.getpid() == self._writer:  # a forked child would garble its parent's file
+            uninterrupted(self._add, label, start, stop, meters)
+
+    def _add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
         with self._lock:
-            begun = bool(self._processes) and self._path.exists()
+            size_bytes, self._size_bytes = self._size_bytes, None
+            begun = self.path.exists() and self.path.stat().st_size == size_bytes
             if not begun:
                 self._processes, self._busy_until = {}, {}
             events = list(self._events(_CALLS, _CALLS, label, start, stop))
             for meter in meters:
-                for activity, *times in sorted(meter.intervals or (), key=lambda x: x.start):
-                    events += self._events(meter.name, activity, activity, *times)
+                for began, ended, activity in sorted(meter.intervals or ()):
+                    events += self._events(meter.name, activity, activity, began, ended)
             text = ",\n".join(map(json.dumps, events)).encode()
-            with self._path.open("r+b" if begun else "wb") as file:
+            with self.path.open("r+b" if begun else "wb") as file:
                 if begun:
                     file.seek(-len(_CLOSING), os.SEEK_END)
                 file.write((b",\n" if begun else _OPENING) + text + _CLOSING)
+            self._size_bytes = self.path.stat().st_size
 
     def _events(
         self, process: str, role: str, label: str, start: float, stop: float

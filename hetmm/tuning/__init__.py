@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import hetmm
-from hetmm.device import Device
 from hetmm.errors import DeviceError, DeviceWarning, EngineFault
-from hetmm.planning.profiles import Profile
+from hetmm.profiles.schema import Device, Profile
 
 _HOST_SHARE = 0.15
 _SEARCH_SHARE = 0.55

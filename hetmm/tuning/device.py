@@ -6,19 +6,15 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetmm.device import Device
+from hetmm.engines.opencl.timers import DeviceTimers
 from hetmm.errors import DeviceWarning, EngineFault
-from hetmm.planning import lookup, profile_files
-from hetmm.planning.formats import PORTABLE
-from hetmm.planning.profiles import DeviceProfile, KernelProfile, Rate
+from hetmm.profiles import files, lookup
+from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.schema import Device, DeviceProfile, KernelProfile, Rate
 from hetmm.tuning import timing
-
-if TYPE_CHECKING:
-    from hetmm.engines.opencl.gauges import Gauges
 
 _SIZES = (128, 256, 512, 1024, 2048, 4096)
 _LONGEST_LAUNCH_SECONDS = 0.3
@@ -29,37 +25,35 @@ _NO_COPY_BYTES_PER_SECOND = 1e12  # mapping shared memory moves nothing
 
 def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> DeviceProfile:
     """The latencies of the link are still estimates: `pipeline.fit` finds those."""
-    from hetmm.engines.opencl.gauges import Gauges
-
-    gauges = Gauges(device)
-    estimate, _ = lookup.device_profile(device, (), profile_files.shipped())
+    timers = DeviceTimers(device)
+    estimate, _ = lookup.device_profile(device, (), files.shipped())
     searches = sum(kernel.name == PORTABLE for kernel in estimate.kernels)
     kernels = []
     for kernel in estimate.kernels:
         announce(f"{device.name}: the {kernel.dtype} {kernel.name} kernel")
         try:
-            kernels.append(_measure_kernel(gauges, device, kernel, seconds / searches))
+            kernels.append(_measure_kernel(timers, device, kernel, seconds / searches))
         except EngineFault as fault:
             if kernel.name == PORTABLE:
                 raise
             warnings.warn(f"{kernel.name} is left out: {fault}", DeviceWarning, stacklevel=2)
     up = down = _NO_COPY_BYTES_PER_SECOND
     if not device.shares_host_memory:
-        up, down = map(timing.rounded, gauges.link_bytes_per_second())
+        up, down = map(timing.rounded, timers.link_bytes_per_second())
     link = replace(estimate.link, upload_bytes_per_second=up, download_bytes_per_second=down)
     return replace(estimate, link=link, kernels=tuple(kernels))
 
 
 def _measure_kernel(
-    gauges: Gauges, device: Device, kernel: KernelProfile, seconds: float
+    timers: DeviceTimers, device: Device, kernel: KernelProfile, seconds: float
 ) -> KernelProfile:
     dtype, deadline = np.dtype(kernel.dtype), time.perf_counter() + seconds
     sizes = [n for n in _SIZES if n <= max(device.capacity(dtype) // 2, _SIZES[0])]
-    timer, parameters = gauges.timer(kernel.name, dtype), {}
+    timer, parameters = timers.for_kernel(kernel.name, dtype), {}
     rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
     if kernel.name == PORTABLE:
-        parameters = _search(gauges, dtype, rates[-1].size, deadline)
-        timer = gauges.timer(PORTABLE, dtype, parameters)
+        parameters = _search(timers, dtype, rates[-1].size, deadline)
+        timer = timers.for_kernel(PORTABLE, dtype, parameters)
         rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
 
     # A long product is many launches, so no size is credited with more than the device sustains.
@@ -70,15 +64,15 @@ def _measure_kernel(
     return replace(kernel, rates=rates, parameters=parameters)
 
 
-def _search(gauges: Gauges, dtype: np.dtype, n: int, deadline: float) -> dict[str, int]:
+def _search(timers: DeviceTimers, dtype: np.dtype, n: int, deadline: float) -> dict[str, int]:
     """The fastest parameters found by the deadline, of those that build and answer rightly."""
-    best, *others = gauges.search_space(dtype)
-    best_seconds = gauges.timer(PORTABLE, dtype, best)(n)
+    best, *others = timers.search_space(dtype)
+    best_seconds = timers.for_kernel(PORTABLE, dtype, best)(n)
     for parameters in others:
         if time.perf_counter() > deadline:
             break
         try:
-            seconds = gauges.timer(PORTABLE, dtype, parameters)(n)
+            seconds = timers.for_kernel(PORTABLE, dtype, parameters)(n)
         except EngineFault:
             continue
         if seconds < _CLEAR_WIN * best_seconds:

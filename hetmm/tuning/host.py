@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hetmm.host import processor
-from hetmm.planning.profiles import HostProfile, Rate
+from hetmm.host.copier import Helpers
+from hetmm.profiles.schema import HostProfile, Rate
 from hetmm.tuning import timing
 
 _SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -37,17 +38,18 @@ def _blas_rates(dtype: np.dtype, longest_seconds: float) -> tuple[Rate, ...]:
 
 
 def _packing_bytes_per_second(seconds: float) -> float:
-    from hetmm.host.crew import Crew
-
     source = np.ones((_PACKED_BYTES // _CHUNK_BYTES, 1, _CHUNK_BYTES // 4 // 4096, 4096), "f")
     ring = np.ones((4, *source.shape[1:]), "f")
-    crew = Crew(processor.cores())
+    helpers = Helpers(processor.cores(), engines=1)
+    channel, _ = helpers.channels(0)
 
     def pack() -> None:
         for index, chunk in enumerate(source):
-            crew.pack(ring[index % len(ring)], chunk)
+            channel.start_copy(ring[index % len(ring)], chunk)
+        channel.settle()
 
     try:
         return timing.rounded(source.nbytes / timing.median_seconds(pack, seconds))
     finally:
-        crew.close()
+        channel.settle(skip=True)
+        helpers.close()

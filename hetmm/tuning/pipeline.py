@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 import hetmm
-from hetmm.device import Device
 from hetmm.planning import cost
-from hetmm.planning.blueprint import Blueprint
-from hetmm.planning.profiles import DeviceProfile, HostProfile, Link, Profile
+from hetmm.planning.plan import Plan
+from hetmm.profiles.schema import Device, DeviceProfile, HostProfile, Link, Profile
 from hetmm.tuning import timing
 
 _TRIALS = {
@@ -63,15 +62,15 @@ def fit(
     return host, replace(profile, link=replace(link, startup_seconds=startup))
 
 
-def _time_products(draft: Profile, device: Device) -> list[tuple[Blueprint, float]]:
-    runs: list[tuple[Blueprint, float]] = []
+def _time_products(draft: Profile, device: Device) -> list[tuple[Plan, float]]:
+    runs: list[tuple[Plan, float]] = []
     for recursion_point, shapes in _TRIALS.items():
         options: Any = {"use_cpu": False, "recursion_point": recursion_point, "profile": draft}
         with hetmm.Scheduler([device.index], **options) as scheduler:
             for shape in shapes:
-                blueprint = scheduler.plan(*shape)._blueprint
-                if blueprint and (not runs or blueprint.tiling.seconds < _LONGEST_TRIAL_SECONDS):
-                    runs.append((blueprint, _time_product(scheduler, *shape)))
+                plan = scheduler.plan(*shape)
+                if not runs or plan.predicted_seconds < _LONGEST_TRIAL_SECONDS:
+                    runs.append((plan, _time_product(scheduler, *shape)))
     return runs
 
 
@@ -81,13 +80,15 @@ def _time_product(scheduler: hetmm.Scheduler, m: int, n: int, k: int) -> float:
     return timing.median_seconds(lambda: scheduler.matmul(a, b, out), _LONGEST_TRIAL_SECONDS)
 
 
-def _predict(blueprint: Blueprint, host: HostProfile, link: Link) -> float:
+def _predict(plan: Plan, host: HostProfile, link: Link) -> float:
     """The time of the same tiles under other figures."""
-    problem, (engine,) = blueprint.problem, blueprint.machine.accelerators
+    problem, (engine,) = plan.problem, plan.machine.accelerators
     engine = replace(engine, profile=replace(engine.profile, link=link))
-    blocking = blueprint.tiling.blockings[engine.name]
+    blocking = plan.tiling.blockings[engine.name]
     share = cost.Share.of(problem, blocking.shape, 1, 1)
-    return cost.together(host, [cost.on_device(host, problem, engine, blocking, share)])
+    return cost.together(
+        host, [cost.on_device(host, problem, engine, blocking, share, plan.tiling.direct)]
+    )
 
 
 def _startup_seconds(device: Device) -> float | None:

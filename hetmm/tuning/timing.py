@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-from hetmm.planning.profiles import Rate
+from hetmm.profiles.schema import Rate
 
 
 def median_seconds(run: Callable[[], object], budget_seconds: float, most_runs: int = 15) -> float:

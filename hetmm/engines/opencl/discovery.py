@@ -9,11 +9,12 @@ import threading
 from collections.abc import Hashable
 from dataclasses import replace
 
-import numpy as np
 import pyopencl as cl
 
-from hetmm.device import Device
-from hetmm.engines.opencl import driver_caches, kernels
+from hetmm.engines.opencl import driver_caches
+from hetmm.engines.opencl.kernels.multiply import capability
+from hetmm.profiles.kernels import candidates
+from hetmm.profiles.schema import Device
 
 _lock = threading.Lock()
 _contexts: dict[int, cl.Context] = {}
@@ -101,7 +102,8 @@ def _kind(handle: cl.Device) -> str:
 
 def _describe(handle: cl.Device) -> Device:
     fp64 = "cl_khr_fp64" in handle.extensions
-    uses = {"float32": (np.float32, "highest"), "float32-high": (np.float32, "high")}
+    uses = {"float32": ("float32", "highest"), "float32-high": ("float32", "high")}
+    uses |= {"float64": ("float64", "highest")} if fp64 else {}
     return Device(
         index=0,  # until the devices are sorted
         name=handle.name.strip(),
@@ -117,10 +119,5 @@ def _describe(handle: cl.Device) -> Device:
         shares_host_memory=bool(handle.host_unified_memory),
         flushes_subnormals=not handle.single_fp_config & cl.device_fp_config.DENORM,
         simulated="oclgrind" in handle.platform.name.lower(),
-        kernels={
-            use: tuple(kernels.candidates(handle, np.dtype(dtype), precision))
-            for use, (dtype, precision) in (
-                uses | ({"float64": (np.float64, "highest")} if fp64 else {})
-            ).items()
-        },
+        kernels={use: candidates(capability(handle), *kind) for use, kind in uses.items()},
     )

@@ -1,28 +1,40 @@
-"""One device as an engine: an MM queue whose two halves run on two threads."""
+"""One device as an engine: its kernels, and what it keeps from call to call."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
-from hetmm.device import Device
-from hetmm.engines.opencl import discovery, events, pinned
-from hetmm.engines.opencl.cache import PanelCache
-from hetmm.engines.opencl.drain import Drain
-from hetmm.engines.opencl.feeder import Feeder
-from hetmm.engines.opencl.links import MappedLink, StagedLink, profiled_queue
-from hetmm.engines.opencl.memory import Pool
-from hetmm.engines.opencl.rig import Rig
-from hetmm.engines.opencl.toolkit import Toolkit, Tools
-from hetmm.engines.protocol import Feed
-from hetmm.host.crew import Crew
-from hetmm.host.threads import Team
-from hetmm.planning.profiles import DeviceProfile
+from hetmm.engines.opencl import discovery, pinned
+from hetmm.engines.opencl.commands import Commands, faults, profiled_queue
+from hetmm.engines.opencl.direct import DirectCall
+from hetmm.engines.opencl.kernels import trials
+from hetmm.engines.opencl.kernels.multiply import Kernel
+from hetmm.engines.opencl.kernels.passes import Passes
+from hetmm.engines.opencl.pipeline import Pipeline
+from hetmm.engines.opencl.script import Method, Scripts
+from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
+from hetmm.engines.protocol import PACK, Meter, Work
+from hetmm.errors import EngineFault
+from hetmm.host.copier import Channel
+from hetmm.planning.winograd import SumsGuard
+from hetmm.profiles.kernels import KERNELS
+from hetmm.profiles.schema import Device, DeviceProfile
 
-_MULTIPLY_QUEUES = 2
+_Result = TypeVar("_Result")
+
+
+@dataclass(slots=True)
+class _State:
+    commands: Commands
+    transfers: Transfers
+    scripts: Scripts
+    sound: bool = True
+    """False during a run. After an error or Ctrl-C it may be in any state, so it is replaced."""
 
 
 class OpenCLEngine:
@@ -30,77 +42,147 @@ class OpenCLEngine:
 
     kind = "opencl"
 
-    def __init__(self, name: str, device: Device, profile: DeviceProfile, crew: Crew) -> None:
+    def __init__(
+        self, name: str, device: Device, profile: DeviceProfile, channels: tuple[Channel, Channel]
+    ) -> None:
         self.name = name
-        self._device, self._profile, self._crew = device, profile, crew
-        self._drainer = Team(1, "hetmm-drain")
-        self._toolkit: Toolkit | None = None
-        self._rig: Rig | None = None
+        self._device, self._profile = device, profile
+        self._packing, self._unpacking = self._channels = channels
+        self._kernels: dict[tuple[str, np.dtype], Kernel] = {}
+        self._methods: dict[tuple[np.dtype, str, int], Method] = {}
+        self._state: _State | None = None
 
-    def warm(self, dtype: np.dtype, kernel: str, warn: Callable[[str], None]) -> str:
-        with events.faults():
-            self._rig = self._rig or self._new_rig()
-            return self._tools(dtype, kernel, warn).fast.name
+    def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
+        with faults():
+            self._sound_state()
+            return self._method(dtype, kernel, 0, warnings).kernel.name
 
-    def run(self, feed: Feed) -> None:
-        with events.faults():
-            tools = self._tools(feed.product.dtype, feed.blocking.kernel, feed.warn)
-            # After an error its buffers and events may be in any state, so only success keeps it.
-            rig, self._rig = self._rig or self._new_rig(), None
-            drain = Drain(feed, rig.link, self._crew)
-            feeder, failed = Feeder(feed, rig, tools, drain), True
-            try:
-                rig.cache.drop()
-                rig.pool.begin(feed.blocking.memory_bytes)
-                rig.cache.shrink()
-                feed.meter.held(rig.pool.taken_bytes)
-                self._pump(feeder, drain, rig)
-                self._rig, failed = rig, False
-            finally:
-                feeder.give_back()
-                rig.cache.drop(everything=failed)
-                rig.pool.trim(everything=failed)
+    def is_warm(self, work: Work) -> bool:
+        for part, blocking in work.lane.blockings.items():
+            if (
+                work.products[part].sink.dtype,
+                blocking.kernel,
+                blocking.levels,
+            ) not in self._methods:
+                return False
+        return self._state is not None and self._state.sound
+
+    def run(self, work: Work) -> None:
+        with faults():
+            state = self._sound_state()
+        self._guarded(state, self._run, state, work)
+
+    def can_repeat(self, signature: Hashable) -> bool:
+        return (state := self._state) is not None and signature in state.scripts.direct_calls
+
+    def repeat(
+        self, signature: Hashable, a: np.ndarray, b: np.ndarray, c: np.ndarray
+    ) -> Meter | None:
+        state = self._state
+        call = state.scripts.direct_calls.get(signature) if state and state.sound else None
+        if not (state and call) or (pinned.allocations and any(map(pinned.holds, (a, b, c)))):
+            return None
+        if self._guarded(state, call.run, a, b, c):
+            return call.meter
+        del state.scripts.direct_calls[signature]  # such data is likely to come again
+        return None
+
+    def _guarded(self, state: _State, action: Callable[..., _Result], *given: Any) -> _Result:
+        try:
+            state.sound = False
+            result = action(*given)
+            state.sound = True
+        except BaseException as error:
+            self._settle()
+            if isinstance(error, Exception):  # Ctrl-C does not wait for queued kernels
+                self.close()
+            with faults():
+                raise
+        return result
+
+    def _run(self, state: _State, work: Work) -> None:
+        commands, transfers, scripts = state.commands, state.transfers, state.scripts
+        work.await_writes, ring_bytes = transfers.await_writes, transfers.ring_bytes
+        commands.begin(work.meter)
+        repeated = scripts.repeated(work)
+        script = iter(repeated) if repeated else scripts.write(work, self._methods_for(work))
+        Pipeline(work, script, self._device.kind == "cpu", commands, transfers).run()
+
+        call, signature = None, work.products[0].signature
+        wanted = signature and work.lane.direct and work.meter.seconds[PACK]  # 0 if it was pinned
+        if wanted and repeated and DirectCall.suits(repeated):
+            call = DirectCall(repeated, work.meter, commands.untimed, transfers)
+        if transfers.ring_bytes != ring_bytes:  # the others hold the old rings
+            scripts.direct_calls = {}
+        if call:
+            scripts.direct_calls[signature] = call
 
     def tidy(self) -> None:
-        if self._rig:
-            self._rig.cache.drop()
-            self._rig.pool.trim(everything=True)
+        if self._state and self._state.sound:
+            self._guarded(self._state, self._state.scripts.tidy)
 
     def close(self) -> None:
-        self._drainer.close()
-        self._toolkit = self._rig = None
+        if state := self._state:
+            self._settle()
+            state.commands.finish()
+            self._state = None
 
-    def _pump(self, feeder: Feeder, drain: Drain, rig: Rig) -> None:
-        """If the feeder fails, the drain still commits the tiles that were finished."""
-        drained = self._drainer.submit(drain.run)
-        try:
-            feeder.run()
-        finally:
-            drain.inbox.put(None)
-            try:
-                drained.result()  # its error is the cause, if both halves stopped
-            finally:
-                del drained  # or that error's traceback would form a cycle
-                for queue in rig.queues:
-                    with contextlib.suppress(cl.Error):
-                        queue.finish()
+    def _settle(self) -> None:
+        """Stop reading the operands on the host, and finish what was being written to C."""
+        self._packing.settle(skip=True)
+        if self._state:
+            self._state.transfers.await_writes()
+        self._unpacking.settle()
 
-    def _tools(self, dtype: np.dtype, kernel: str, warn: Callable[[str], None]) -> Tools:
-        if self._toolkit is None:
-            self._toolkit = Toolkit(profiled_queue(discovery.context(self._device)), self._profile)
-        return self._toolkit.tools(dtype, kernel, warn)
+    def _sound_state(self) -> _State:
+        if not (self._state and self._state.sound):
+            self.close()
+            context = discovery.context(self._device)
+            commands = Commands(context)
+            kind = MappedTransfers if self._device.shares_host_memory else Transfers
+            transfers = kind(context, commands, self._channels)
+            self._state = _State(commands, transfers, Scripts())
+        return self._state
 
-    def _new_rig(self) -> Rig:
-        device, context = self._device, discovery.context(self._device)
-        link = (MappedLink if device.shares_host_memory else StagedLink)(context, self._crew)
-        pool, prepare = Pool(context), profiled_queue(context)
-        multiply = [profiled_queue(context) for _ in range(_MULTIPLY_QUEUES)]
-        return Rig(link, prepare, multiply, pool, PanelCache(pool), device.flushes_subnormals)
+    def _methods_for(self, work: Work) -> dict[int, Method]:
+        return {
+            part: self._method(work.products[part].sink.dtype, x.kernel, x.levels, work.warnings)
+            for part, x in work.lane.blockings.items()
+        }
 
+    def _method(self, dtype: np.dtype, name: str, levels: int, warnings: list[str]) -> Method:
+        if (dtype, name, levels) not in self._methods:
+            context, real = discovery.context(self._device), np.finfo(dtype).dtype
+            queue = profiled_queue(context)
+            kernel = self._kernel(queue, name, real, warnings)
+            fallback = self._kernel(queue, KERNELS[name].fallback or name, real, warnings)
+            guard = SumsGuard(kernel.guard, levels, real.name) if levels else kernel.guard
+            passes = Passes(context, dtype, winograd=levels > 0)
+            flushes = self._device.flushes_subnormals and real == np.float32
+            least = float(np.finfo(real).smallest_normal) if flushes else 0.0
+            self._methods[dtype, name, levels] = Method(
+                dtype, kernel, levels, guard, fallback, passes, least
+            )
+        return self._methods[dtype, name, levels]
 
-def pinned_array(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
-    """None if the driver will not pin that much."""
-    try:
-        return pinned.empty(discovery.context(device), shape, dtype)
-    except cl.Error:
-        return None
+    def _kernel(
+        self, queue: cl.CommandQueue, name: str, real: np.dtype, warnings: list[str]
+    ) -> Kernel:
+        """The kernel if it proves itself on this device, and otherwise its fallback, if any."""
+        if (name, real) not in self._kernels:
+            tuned = (x for x in self._profile.kernels if (x.name, x.dtype) == (name, real.name))
+            parameters = next((kernel.parameters for kernel in tuned), None)
+            if (other := KERNELS[name].fallback) is None:
+                chosen = trials.checked(queue, name, real, parameters)
+            else:
+                chosen = self._kernel(queue, other, real, warnings)
+                try:
+                    kernel = trials.checked(queue, name, real, parameters)
+                    chosen = kernel if trials.outruns(queue, kernel, chosen, real) else chosen
+                except EngineFault as fault:
+                    warnings.append(
+                        f"{self._profile.name} uses the {chosen.name} kernel in place of {name}: "
+                        f"{fault}"
+                    )
+            self._kernels[name, real] = chosen
+        return self._kernels[name, real]

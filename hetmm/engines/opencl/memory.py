@@ -1,104 +1,107 @@
-"""A device's buffers: pooled across calls, and never more in total than the limit."""
+"""A device's buffers: pooled across calls, and never more in total than the limit.
+
+The pool only decides. Its choices are operations of a script, which a pipeline carries out later.
+"""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyopencl as cl
 
-from hetmm.engines.opencl import events
+IDLE_BYTES = 1 << 30
+"""What is kept of buffers that the last call did not use."""
 
-_IDLE_POOL_BYTES = 1 << 30
+_TRIFLE = 4096  # a buffer under this part of the limit is rounded up, so other shapes can use it
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """A buffer, and the last command on each queue that uses it, for its next writer to await."""
+    """A buffer for one role, and the commands that its next reader and writer must await."""
 
-    buffer: cl.Buffer
+    role: str
     size_bytes: int
-    users: dict[object, cl.Event] = field(default_factory=dict)
-    call: int = 0
-    """The latest call that took it."""
+    run: int = -1
+    """The latest run that took it."""
+    buffer: cl.Buffer = None
+    writer: tuple[cl.Event, ...] = ()
+    users: dict[int, cl.Event] = field(default_factory=dict)
+    """The last on each queue."""
+    downloads: int = 0
+    """Those that are due, but not yet among its `users`."""
 
-    @property
-    def after(self) -> list[cl.Event]:
-        return list(self.users.values())
 
-    def written(self, queue: cl.CommandQueue, event: cl.Event) -> None:
-        """Record a command that waited for all earlier users."""
-        self.users = {queue: event}
+class Allocate(NamedTuple):
+    slot: Slot
+
+
+class Free(NamedTuple):
+    slot: Slot
 
 
 class Pool:
-    """Only one thread uses it."""
-
-    def __init__(self, context: cl.Context) -> None:
-        self.limit_bytes = 0
-        self.taken_bytes = 0
-        self._context = context
-        self._held_bytes = 0
-        self._call = 0
-        self._free: dict[int, deque[Slot]] = {}
+    def __init__(self) -> None:
+        self.held_bytes = self.used_bytes = self.limit_bytes = self._run = 0
+        self.operations: list[Allocate | Free] = []
+        """What must be done before the slots that were last taken are used."""
+        self._idle: dict[tuple[str, int], deque[Slot]] = defaultdict(deque)
 
     def begin(self, limit_bytes: int) -> None:
-        self.limit_bytes = limit_bytes
-        self._call += 1
-        self._make_room(0)
+        """`used_bytes` counts what this run has taken or found taken, and has not freed."""
+        self.limit_bytes, self._run = limit_bytes, self._run + 1
+        self.used_bytes = self.held_bytes - sum(slot.size_bytes for slot in self._idle_slots())
 
-    def take(self, size_bytes: int) -> Slot | None:
-        """A buffer of at least this size, or None if those that are taken leave no room."""
-        free = self._free.get(size_bytes) or self._roomier(size_bytes)
-        has_room = self._held_bytes + size_bytes <= self.limit_bytes
-        # One that is still in use would make its next user wait, so a new one is better.
-        if free and (not has_room or all(map(events.is_done, free[0].users.values()))):
-            slot = free.popleft()
-        elif self._make_room(size_bytes):
-            slot = Slot(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size_bytes), size_bytes)
-            self._held_bytes += size_bytes
+    def take(self, role: str, size_bytes: int, spare: int) -> Slot | None:
+        """None if those that are taken leave no room.
+
+        One that was just given back would make its next user wait. So new ones are made until
+        there are `spare` more than are needed at once, as far as there is room.
+        """
+        if size_bytes < self.limit_bytes // _TRIFLE:
+            size_bytes = 1 << (size_bytes - 1).bit_length()
+        idle = self._idle[role, size_bytes]
+        cramped = self.used_bytes + size_bytes > self.limit_bytes
+        if idle and (idle[0].run != self._run or len(idle) > spare or cramped):
+            slot = idle.popleft()
+        elif self.shrink_to(self.limit_bytes - size_bytes):
+            self.operations.append(Allocate(slot := Slot(role, size_bytes)))
+            self.held_bytes += size_bytes
         else:
             return None
-        slot.call = self._call
-        self.taken_bytes += slot.size_bytes
+        if slot.run != self._run:
+            slot.run = self._run
+            self.used_bytes += size_bytes
         return slot
 
     def give(self, slot: Slot) -> None:
-        self.taken_bytes -= slot.size_bytes
-        self._free.setdefault(slot.size_bytes, deque()).append(slot)
+        slot.run = self._run
+        self._idle[slot.role, slot.size_bytes].append(slot)
 
-    def trim(self, everything: bool = False) -> None:
-        """Keep what the last call used, and a little of earlier calls'. Nothing may be busy."""
-        allowance = 0 if everything else _IDLE_POOL_BYTES
-        slots = sorted((x for free in self._free.values() for x in free), key=lambda x: -x.call)
-        self._free = {}
-        for slot in slots:
-            slot.users = {}
-            if everything or slot.call != self._call:
-                allowance -= slot.size_bytes
-            if allowance < 0:
-                self._release(slot)
-            else:
-                self._free.setdefault(slot.size_bytes, deque()).append(slot)
-
-    def _roomier(self, size_bytes: int) -> deque[Slot] | None:
-        """Somewhat larger buffers will do while memory is plentiful: allocating is slow."""
-        if self._held_bytes > self.limit_bytes // 4:
-            return None
-        sizes = [x for x, free in self._free.items() if free and size_bytes < x <= 2 * size_bytes]
-        return self._free[min(sizes)] if sizes else None
-
-    def _make_room(self, size_bytes: int) -> bool:
-        if self.taken_bytes + size_bytes > self.limit_bytes and size_bytes:
+    def shrink_to(self, size_bytes: int) -> bool:
+        """Free idle buffers, the longest unused first, if that is enough."""
+        if self.held_bytes <= size_bytes:
+            return True
+        slots = sorted(self._idle_slots(), key=lambda slot: -slot.run)
+        if self.held_bytes - sum(slot.size_bytes for slot in slots) > size_bytes:
             return False
-        for free in self._free.values():
-            while free and self._held_bytes + size_bytes > self.limit_bytes:
-                slot = free.popleft()
-                for event in slot.users.values():  # until then the memory is not really free
-                    events.wait(event, nap=False)
-                self._release(slot)
+        while self.held_bytes > size_bytes:
+            self._free(slots.pop())
         return True
 
-    def _release(self, slot: Slot) -> None:
-        self._held_bytes -= slot.size_bytes
-        slot.buffer.release()
+    def clear(self) -> None:
+        for slot in self._idle_slots():
+            self._free(slot)
+
+    def _idle_slots(self) -> list[Slot]:
+        return [slot for slots in self._idle.values() for slot in slots]
+
+    def _free(self, slot: Slot) -> None:
+        idle = self._idle[slot.role, slot.size_bytes]
+        idle.remove(slot)
+        if not idle:
+            del self._idle[slot.role, slot.size_bytes]
+        self.held_bytes -= slot.size_bytes
+        self.used_bytes -= slot.size_bytes if slot.run == self._run else 0
+        self.operations.append(Free(slot))

@@ -6,13 +6,17 @@ import math
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl import events
+from hetmm.engines.opencl import discovery
+from hetmm.profiles.kernels import round_up
+from hetmm.profiles.schema import Device
 
-_LEAST_CELL_BYTES = 1 << 20
+_PAGE_BYTES = 4096
+_LEAST_RING_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class _Allocation:
     stop: int
 
 
-_allocations: dict[int, _Allocation] = {}
+allocations: dict[int, _Allocation] = {}
 """By start address."""
 
 
@@ -36,42 +40,57 @@ def allocate(context: cl.Context, size_bytes: int) -> np.ndarray:
     return np.asarray(memory)
 
 
-@dataclass
-class Cell:
-    memory: np.ndarray | None = None
-    last_use: cl.Event | None = None
-    """A transfer that must end before the cell is used again."""
-
-
 class Ring:
-    """Staging memory, used cell after cell. Pinning is slow, so cells grow only as needed."""
+    """Staging memory, freed in the order taken. Pinning is slow, so it grows only as needed."""
 
-    def __init__(self, context: cl.Context, cells: int) -> None:
-        self._context, self._cells = context, deque(Cell() for _ in range(cells))
+    def __init__(self, context: cl.Context, most_bytes: int) -> None:
+        self._context, self._most_bytes = context, most_bytes
+        self.memory: np.ndarray = np.empty(0, np.uint8)
+        self.starts: deque[int] = deque()
+        """Of the chunks in use. These and `_end` keep counting past each turn of the ring."""
+        self._end = 0
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Cell, np.ndarray]:
-        self._cells.rotate()
-        cell, size_bytes = self._cells[0], math.prod(shape) * dtype.itemsize
-        if cell.last_use:
-            events.wait(cell.last_use, nap=True)
-            cell.last_use = None
-        if cell.memory is None or cell.memory.nbytes < size_bytes:
-            self._grow(max(_LEAST_CELL_BYTES, 1 << (size_bytes - 1).bit_length()))
-        return cell, np.ndarray(shape, dtype, cell.memory)
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
+        """None if there is no room until something is freed."""
+        size, capacity = math.prod(shape) * dtype.itemsize, len(self.memory)
+        start = round_up(self._end, _PAGE_BYTES) if self.starts else 0
+        if capacity and start % capacity + size > capacity:
+            start += -start % capacity
+        if start + size > (self.starts[0] if self.starts else 0) + capacity:
+            if capacity >= self._most_bytes and self.starts:
+                return None
+            wanted = min(max(2 * capacity, 4 * size), self._most_bytes)
+            capacity = len(self.at_least(max(wanted, size)))
+            self.starts, start = deque([0] * len(self.starts)), 0
+        self.starts.append(start)
+        self._end = start + size
+        return np.ndarray(shape, dtype, self.memory, start % capacity)
 
-    def _grow(self, cell_bytes: int) -> None:
+    def at_least(self, size_bytes: int) -> np.ndarray:
         """A chunk that is still on its way keeps the old memory alive."""
-        memory = allocate(self._context, len(self._cells) * cell_bytes)
-        for cell, part in zip(self._cells, np.split(memory, len(self._cells)), strict=True):
-            cell.memory = part
+        if len(self.memory) < size_bytes:
+            rounded = min(
+                1 << (max(size_bytes, _LEAST_RING_BYTES) - 1).bit_length(), self._most_bytes
+            )
+            self.memory = allocate(self._context, round_up(max(rounded, size_bytes), _PAGE_BYTES))
+        return self.memory
+
+    def free_oldest(self) -> None:
+        self.starts.popleft()
+
+    def free_newest(self) -> None:
+        self._end = self.starts.pop()
 
 
-def empty(context: cl.Context, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def empty(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
     """A pinned array that `rectangle` recognises, and any view of it too."""
-    memory = allocate(context, math.prod(shape) * dtype.itemsize)
+    try:
+        memory = allocate(context := discovery.context(device), math.prod(shape) * dtype.itemsize)
+    except cl.Error:
+        return None
     start = memory.ctypes.data
-    forget = weakref.ref(memory, lambda _: _allocations.pop(start, None))
-    _allocations[start] = _Allocation(context, forget, start + memory.nbytes)
+    forget = weakref.ref(memory, lambda _: allocations.pop(start, None))
+    allocations[start] = _Allocation(context, forget, start + memory.nbytes)
     return memory.view(dtype).reshape(shape)
 
 
@@ -85,14 +104,9 @@ class Rectangle:
     line_bytes: int
     pitch: int
 
-    def upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, after: list[cl.Event]) -> cl.Event:
-        return cl.enqueue_copy(queue, buffer, self.memory, wait_for=after, **self._geometry)
-
-    def download(self, queue: cl.CommandQueue, buffer: cl.Buffer) -> cl.Event:
-        return cl.enqueue_copy(queue, self.memory, buffer, **self._geometry)
-
     @property
-    def _geometry(self) -> dict:
+    def copying(self) -> dict[str, Any]:
+        """The arguments of `enqueue_copy` between `memory` and a dense buffer."""
         if self.lines == 1:
             return {"is_blocking": False}
         return {
@@ -107,7 +121,7 @@ class Rectangle:
 
 def rectangle(context: cl.Context, block: np.ndarray, dtype: np.dtype) -> Rectangle | None:
     """The 3-D block as one copy, if it is pinned for this context and needs no converting."""
-    if not _allocations or block.dtype != dtype or not block.flags.aligned:
+    if block.dtype != dtype or not block.flags.aligned:
         return None
     lines, line_bytes, pitch = 1, block.nbytes, block.nbytes
     if not block.flags.c_contiguous:
@@ -115,9 +129,14 @@ def rectangle(context: cl.Context, block: np.ndarray, dtype: np.dtype) -> Rectan
         if len(block) > 1 or block.strides[2] != block.itemsize or pitch < line_bytes:
             return None
     address = block.ctypes.data
-    for start, allocation in _allocations.copy().items():
+    for start, allocation in allocations.copy().items():
         if start <= address < allocation.stop and allocation.context is context:
             memory = allocation.memory()
             span = slice(address - start, address - start + (lines - 1) * pitch + line_bytes)
             return None if memory is None else Rectangle(memory[span], lines, line_bytes, pitch)
     return None
+
+
+def holds(array: np.ndarray) -> bool:
+    address = array.ctypes.data
+    return any(start <= address < each.stop for start, each in allocations.copy().items())

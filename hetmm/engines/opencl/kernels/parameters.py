@@ -5,14 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl.kernels.base import Patch
-from hetmm.planning.formats import STRIP
+from hetmm.profiles.kernels import STRIP
 
 _MOST_SUMS_PER_ITEM = 512
+
+
+class Patch(NamedTuple):
+    """The part of a tile that one work-group computes, and the work-items that it takes."""
+
+    rows: int
+    columns: int
+    items: int
 
 
 @dataclass(frozen=True)
@@ -36,11 +44,11 @@ class Parameters:
         return Patch(
             rows=self.group_rows * self.item_rows,
             columns=self.group_columns * self.item_columns,
-            group_size=self.group_rows * self.group_columns,
+            items=self.group_rows * self.group_columns,
         )
 
     @property
-    def constants(self) -> dict[str, int]:
+    def macros(self) -> dict[str, int]:
         macros = {name.upper(): int(value) for name, value in asdict(self).items()}
         macros["WIDTH"] = macros.pop("VECTOR_WIDTH")
         return macros
@@ -65,13 +73,13 @@ class Parameters:
         patch = self.patch
         if min(patch.rows, patch.columns) < 2:
             yield "a work-group must compute at least two rows and two columns"
-        if patch.group_size > min(device.max_work_group_size, device.max_work_item_sizes[0]):
-            yield f"the device has no work-groups of {patch.group_size} items"
+        if patch.items > min(device.max_work_group_size, device.max_work_item_sizes[0]):
+            yield f"the device has no work-groups of {patch.items} items"
         if not self.local_memory:
             return
         if self.item_rows < self.vector_width:
             yield "with local_memory, item_rows must be at least vector_width"
-        copied = patch.group_size * self.vector_width
+        copied = patch.items * self.vector_width
         sides = patch.rows, patch.columns
         if not max(sides) <= copied <= min(sides) * self.depth_step:
             yield "with one vector an item, a group must copy from one line to depth_step lines"

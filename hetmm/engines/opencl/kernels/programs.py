@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import pyopencl as cl
 from pyopencl._cl import _Program
 
 from hetmm import resources
-from hetmm.planning.formats import round_up
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _COMMENT_LINE = re.compile(r"^ *//.*$", re.MULTILINE)
@@ -21,9 +20,18 @@ _COMMENT_LINE = re.compile(r"^ *//.*$", re.MULTILINE)
 _SM_90A_ONLY = "//sm_90a "
 
 
-def load_program(context: cl.Context, file: str, constants: Mapping[str, int]) -> cl.Program:
-    """The program in `file`, with `constants` defined as macros. Built once for each context."""
-    source = "".join(f"#define {name} {value}\n" for name, value in constants.items()) + _read(file)
+def source_of(file: str, macros: Mapping[str, int]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + _read(file)
+
+
+def for_sm_90a(ptx: str) -> str:
+    """No build option selects sm_90a, but the driver's "binary" is PTX, which can be edited."""
+    return re.sub(r"\.target sm_90\b", ".target sm_90a", ptx.replace(_SM_90A_ONLY, ""))
+
+
+def load_program(context: cl.Context, file: str, macros: Mapping[str, int]) -> cl.Program:
+    """Built once for each context."""
+    source = source_of(file, macros)
     # A program refers to its context, so a cache kept anywhere else would keep contexts alive.
     built: dict[str, cl.Program] = vars(context).setdefault("hetmm_programs", {})
     if source not in built:
@@ -45,21 +53,31 @@ class EntryPoint:
         group_size: int | None = None,
     ) -> None:
         """`argument_types` has None for a buffer. Leave out `group_size` if any will do."""
-        self._kernel = cl.Kernel(program, name)
-        self._kernel.set_scalar_arg_dtypes(argument_types)
-        self.group_size = group_size or min(256, self._largest_group())
+        self.program, self.types, self.kernel = program, argument_types, cl.Kernel(program, name)
+        self.kernel.set_scalar_arg_dtypes(argument_types)
+        device = self.kernel.context.devices[0]
+        limit = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        self.group_size = group_size or min(256, limit, device.max_work_item_sizes[0])
 
-    def __call__(
-        self, queue: cl.CommandQueue, items: int, after: Sequence[cl.Event], *arguments: Any
-    ) -> cl.Event:
-        """Enqueue at least `items` work-items, in whole groups."""
-        size = self.group_size
-        return self._kernel(queue, (round_up(items, size),), (size,), *arguments, wait_for=after)
 
-    def _largest_group(self) -> int:
-        device = self._kernel.context.devices[0]
-        limit = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-        return min(limit, device.max_work_item_sizes[0])
+class Launch:
+    """An entry point with its arguments, over at least `items` work-items in whole groups."""
+
+    def __init__(self, entry: EntryPoint, items: int, *arguments: Any) -> None:
+        self._entry, self._arguments = entry, arguments
+        self._sizes = (items + -items % entry.group_size,), (entry.group_size,)
+
+    def __call__(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
+        kernel = self._entry.kernel
+        kernel.set_args(*self._arguments)
+        return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, wait_for=after)
+
+    def bound(self, queue: cl.CommandQueue) -> Callable[..., cl.Event]:
+        """A function of `wait_for` alone, with a kernel of its own whose arguments are set."""
+        kernel = cl.Kernel(self._entry.program, self._entry.kernel.function_name)
+        for index, (kind, value) in enumerate(zip(self._entry.types, self._arguments, strict=True)):
+            kernel.set_arg(index, kind(value) if kind else value)
+        return partial(cl.enqueue_nd_range_kernel, queue, kernel, *self._sizes)
 
 
 @cache
@@ -76,10 +94,7 @@ def _compile(context: cl.Context, source: str) -> cl.Program:
     program = _built(_Program(context, source))
     if _SM_90A_ONLY not in source:
         return program
-    # No build option selects sm_90a, but the driver's "binary" is PTX text, which can be edited.
-    ptx = program.binaries[0].decode().replace(_SM_90A_ONLY, "")
-    ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx)
-    devices = context.devices
+    ptx, devices = for_sm_90a(program.binaries[0].decode()), context.devices
     return _built(_Program(context, devices, [ptx.encode()] * len(devices)))
 
 

@@ -1,0 +1,87 @@
+"""One queued product, checked as it is added."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hetmm.operands import arguments, delegation
+from hetmm.operands.arguments import Argument
+
+
+class Footing(NamedTuple):
+    """Where an array lies. Arrays of one type with equal footings are the same matrix."""
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Queued(NamedTuple):
+    a: Any
+    b: Any
+    out: np.ndarray
+    footings: tuple[Footing, Footing, Footing]
+    """Of `a`, `b` and `out`."""
+    dtype: np.dtype
+    kind: Hashable | None
+    """Products of one kind can form a stack. None for one that needs all of `matmul`'s rules."""
+
+
+def checked(a: Any, b: Any, out: Any) -> Queued:
+    """Raises what `matmul` would."""
+    (a, left), (b, right) = _operand(a), _operand(b)
+    if out is not None:
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be an ndarray, not {type(out).__name__}")
+        arguments.check_output(out, "out")
+    given = (None, None) if out is None else (out.shape, out.dtype)
+    shape, dtype, regular = _rules(left.shape, left.dtype, right.shape, right.dtype, *given)
+    out = np.empty(shape, dtype) if out is None else out
+    first, second, result = footings = _footing(left), _footing(right), _footing(out)
+
+    mirrored = first.start == second.start and first.strides == second.strides[::-1]
+    overwrites = any(x.start < result.stop and result.start < x.stop for x in (first, second))
+    stacks = regular and a is left and b is right and not (mirrored or overwrites)
+    kind = (a.shape, b.shape, a.dtype, b.dtype) if stacks else None
+    return Queued(a, b, out, footings, dtype, kind)
+
+
+def _operand(value: Any) -> tuple[Any, np.ndarray]:
+    """What to multiply, and the array behind it: the two differ for a kept operand."""
+    if type(value) is np.ndarray:
+        return value, value
+    argument = None if delegation.overrides_numpy(value) else Argument(value)
+    if argument is None or (array := argument.array) is None:
+        raise TypeError(f"a batch takes arrays in memory, not {type(value).__name__}: use matmul")
+    return value if argument.lease else array, array
+
+
+@functools.lru_cache(1024)
+def _rules(
+    a: tuple[int, ...],
+    a_dtype: np.dtype,
+    b: tuple[int, ...],
+    b_dtype: np.dtype,
+    out: tuple[int, ...] | None,
+    out_dtype: np.dtype | None,
+) -> tuple[tuple[int, ...], np.dtype, bool]:
+    """The result's shape and type, and whether these are plain matrices of a type for kernels."""
+    dtype = arguments.result_dtype(a_dtype, b_dtype, out_dtype)
+    shape = arguments.check_shapes(a, b, out).result
+    plain = len(a) == len(b) == len(shape) == 2 and 0 not in (*a, *b)
+    return shape, dtype, plain and dtype.char in "efdFD" and (out is None or out_dtype == dtype)
+
+
+def _footing(array: np.ndarray) -> Footing:
+    start = array.ctypes.data
+    stop = start + array.nbytes
+    if not array.flags.forc:
+        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        stop = start + array.itemsize + sum(reach for reach in reaches if reach > 0)
+        start += sum(reach for reach in reaches if reach < 0)
+    return Footing(start, stop, array.shape, array.strides)

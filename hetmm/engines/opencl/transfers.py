@@ -1,0 +1,334 @@
+"""The two ways across: through rings of pinned memory, or by mapping memory that is shared.
+
+Neither waits if it can help it. Arrays are 3-D: planes, lines, entries.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from hetmm.engines.opencl import pinned
+from hetmm.engines.opencl.commands import STATUS, Commands, wait
+from hetmm.engines.opencl.memory import Slot
+from hetmm.engines.protocol import DOWNLOAD, PACK, UNPACK, UPLOAD, Work
+from hetmm.host.copier import Channel
+from hetmm.host.table import JOBS
+from hetmm.planning import cost
+from hetmm.planning.shapes import Tile
+from hetmm.profiles.kernels import Extent
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(eq=False, slots=True)
+class Upload:
+    """One chunk of a block."""
+
+    piece: np.ndarray
+    dtype: np.dtype
+    offset: int
+    job: int | None = None
+    """The copy or scan that must end before it is sent; None until that has begun."""
+    staged: np.ndarray | None = None
+    rectangle: pinned.Rectangle | None = None
+    began: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class _Download:
+    """One chunk of a tile."""
+
+    tile: Tile
+    slot: Slot
+    first_line: int
+    shape: Shape
+    dtype: np.dtype
+    needs: int
+    """The commands that must be checked first: a read can succeed after a kernel that failed."""
+    rectangle: pinned.Rectangle | None
+    array: Any = None
+    command: Any = None
+
+
+@lru_cache(256)
+def chunks(shape: Shape, itemsize: int) -> tuple[tuple[int, Shape], ...]:
+    """The first line and the shape of each chunk: whole planes, or lines of one plane."""
+    planes, lines, entries = shape
+    most = math.ceil(planes * lines / cost.chunk_count(math.prod(shape) * itemsize))
+    if lines <= most:
+        step = most // lines
+        return tuple(
+            (i * lines, (min(step, planes - i), lines, entries)) for i in range(0, planes, step)
+        )
+    step = math.ceil(lines / math.ceil(lines / most))
+    return tuple(
+        (i * lines + j, (1, min(step, lines - j), entries))
+        for i in range(planes)
+        for j in range(0, lines, step)
+    )
+
+
+class Transfers:
+    """For a device with its own memory. Copies from pageable memory are several times slower."""
+
+    def __init__(
+        self, context: cl.Context, commands: Commands, channels: tuple[Channel, Channel]
+    ) -> None:
+        self._context, self._commands = context, commands
+        self._packing, self._unpacking = self.channels = channels
+        self._up_ring = pinned.Ring(context, cost.UPLOAD_RING_BYTES)
+        self._down_ring = pinned.Ring(context, cost.DOWNLOAD_RING_BYTES)
+        self._packed_at = self._unpacked_at = 0.0
+
+        # A chunk passes through one set of these in turn.
+        self.unpacked: deque[Upload] = deque()
+        self.packing: deque[Upload] = deque()
+        self._sent: deque[cl.Event] = deque()
+
+        self.due: deque[_Download] = deque()
+        self.arriving: deque[_Download] = deque()
+        self.landing: deque[tuple[int, float]] = deque()
+        """The job that copies each into C, and when that began."""
+
+    @property
+    def ring_bytes(self) -> int:
+        """It changes whenever either ring takes new memory."""
+        return len(self._up_ring.memory) + len(self._down_ring.memory)
+
+    def staging(self, up_bytes: int, down_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Memory for a direct call, which may use it whenever nothing else is running."""
+        return self._up_ring.at_least(up_bytes), self._down_ring.at_least(down_bytes)
+
+    def expect(self, block: np.ndarray, dtype: np.dtype, first: bool = False) -> list[Upload]:
+        """Queue a block for packing: last, or `first`, whatever was begun on others being lost."""
+        if pinned.allocations and (rectangle := pinned.rectangle(self._context, block, dtype)):
+            uploads = [Upload(block, dtype, 0, rectangle=rectangle)]
+        else:
+            uploads, line_bytes = [], block.shape[2] * dtype.itemsize
+            for line, shape in chunks(block.shape, dtype.itemsize):
+                i, j = divmod(line, block.shape[1])
+                piece = block[i : i + shape[0], j : j + shape[1]]
+                uploads.append(Upload(piece, dtype, line * line_bytes))
+        if first:
+            self._packing.settle(skip=True)
+            while self.packing:
+                self.unpacked.appendleft(upload := self.packing.pop())
+                upload.job = None
+                if not upload.rectangle:
+                    self._up_ring.free_newest()
+            self.unpacked.extendleft(reversed(uploads))
+        else:
+            self.unpacked += uploads
+        return uploads
+
+    def pack_next(self) -> bool:
+        """Have the helpers begin on the next chunk, if there is room for it."""
+        upload = self.unpacked[0]
+        if len(self.packing) >= JOBS:
+            return False
+        if upload.rectangle:
+            upload.job = self._packing.start_scan(upload.piece)
+        else:
+            while self._sent and self._sent[0].get_info(STATUS) <= 0:
+                wait(self._sent.popleft())
+                self._up_ring.free_oldest()
+            upload.staged = self._up_ring.take(upload.piece.shape, upload.dtype)
+            if upload.staged is None:
+                return False
+            upload.began = time.perf_counter()
+            upload.job = self._packing.start_packing(upload.staged, upload.piece)
+        self.packing.append(self.unpacked.popleft())
+        return True
+
+    def is_ready(self, upload: Upload) -> bool:
+        return upload.job is not None and self._packing.is_done(upload.job)
+
+    def send(self, upload: Upload, slot: Slot, await_event: Callable[[cl.Event], None]) -> Extent:
+        """Start copying the oldest chunk that is packing, densely, into the slot."""
+        commands, queue, job = self._commands, self._commands.up, self.packing.popleft().job
+        assert job is not None
+        after = None if upload.offset else commands.after((), slot)
+        if rectangle := upload.rectangle:
+            event = cl.enqueue_copy(
+                queue, slot.buffer, rectangle.memory, wait_for=after, **rectangle.copying
+            )
+            commands.enqueued(UPLOAD, queue, event, (), slot)
+            return self._packing.extent(job)
+        extent = self._packing.extent(job)
+        start, self._packed_at = max(upload.began, self._packed_at), time.perf_counter()
+        event = cl.enqueue_copy(
+            queue,
+            slot.buffer,
+            upload.staged,
+            dst_offset=upload.offset,
+            wait_for=after,
+            is_blocking=False,
+        )
+        commands.enqueued(UPLOAD, queue, event, (), slot)
+        commands.meter.spent(PACK, start, self._packed_at)
+        self._sent.append(event)
+        return extent
+
+    def fetch(self, work: Work, tile: Tile, slot: Slot) -> None:
+        """Queue a finished tile for download."""
+        sink, commands = work.products[tile.part].sink, self._commands
+        needs, dtype, shape = commands.checked + len(commands.unchecked), sink.dtype, tile.shape
+        rectangle = None
+        if pinned.allocations and not tile.symmetric and (window := sink.window(tile)) is not None:
+            rectangle = pinned.rectangle(self._context, window, dtype)
+        for line, part in [(0, shape)] if rectangle else chunks(shape, dtype.itemsize):
+            self.due.append(_Download(tile, slot, line, part, dtype, needs, rectangle))
+            slot.downloads += 1
+
+    def collect(self, work: Work) -> bool:
+        """Move downloads on, and commit one that has arrived. False if none could move."""
+        moved = False
+        while self.landing and self._unpacking.is_done(self.landing[0][0]):
+            start = max(self.landing.popleft()[1], self._unpacked_at)
+            self._down_ring.free_oldest()
+            self._unpacked_at, moved = time.perf_counter(), True
+            work.meter.spent(UNPACK, start, self._unpacked_at)
+        while self.due and self._start(work, self.due[0]):
+            moved = True
+        if not self.arriving or self.arriving[0].command[1].get_info(STATUS) > 0:
+            return moved
+
+        download = self.arriving[0]
+        tile, first_line, shape = download.tile, download.first_line, download.shape
+        self._commands.check_until(download.needs)
+        self._commands.check(download.command)
+        work.meter.bytes_from_device += shape[0] * shape[1] * shape[2] * download.dtype.itemsize
+        if not download.rectangle:
+            start, sink = time.perf_counter(), work.products[tile.part].sink
+            piece = tile.piece(first_line, shape)
+            work.write(sink.write, piece, download.array, self._unpacking)
+        work.committed(tile, first_line + shape[0] * shape[1])
+        self.arriving.popleft()
+        if not download.rectangle:
+            self._written(download, start)
+        return True
+
+    def assist(self) -> bool:
+        """Do a little of the helpers' copying, if there is any."""
+        return bool(self.packing and self._packing.assist()) or bool(
+            self.landing and self._unpacking.assist()
+        )
+
+    def await_writes(self) -> None:
+        """Wait until nothing that was begun is writing to C."""
+        self._unpacking.finish(self._unpacking.last)
+        for download in tuple(self.arriving):
+            if download.rectangle and download.command[1].get_info(STATUS) > 0:
+                with contextlib.suppress(cl.Error):
+                    download.command[1].wait()
+
+    def end(self) -> None:
+        """Finish the last copies into C, and let the arrays go."""
+        self._unpacking.settle()
+        if self.landing:
+            self._commands.meter.spent(UNPACK, max(self.landing[0][1], self._unpacked_at))
+        for each in self._sent, self.landing, self._up_ring.starts, self._down_ring.starts:
+            each.clear()
+
+    def _start(self, work: Work, download: _Download) -> bool:
+        commands, slot = self._commands, download.slot
+        if download.rectangle:  # it goes straight into C, so its kernels must be known to be good
+            while commands.checked < download.needs:
+                if not commands.check_next():
+                    return False
+            work.write(self._read, download, download.rectangle.memory, download.rectangle.copying)
+        elif (array := self._down_ring.take(download.shape, download.dtype)) is not None:
+            offset = download.first_line * download.shape[2] * array.itemsize
+            self._read(download, array, {"src_offset": offset, "is_blocking": False})
+        else:
+            return False
+        slot.downloads -= 1
+        return True
+
+    def _read(self, download: _Download, array: np.ndarray, where: dict[str, Any]) -> None:
+        commands, queue, slots = self._commands, self._commands.down, (download.slot,)
+        after = commands.after(slots, None)
+        event = cl.enqueue_copy(queue, array, download.slot.buffer, wait_for=after, **where)
+        download.array = array
+        download.command = commands.enqueued(DOWNLOAD, queue, event, slots, None)
+        self.arriving.append(self.due.popleft())
+
+    def _written(self, download: _Download, start: float) -> None:
+        self.landing.append((self._unpacking.last, start))
+
+
+class MappedTransfers(Transfers):
+    """For a device that shares the host's memory: blocks are packed straight into its buffers."""
+
+    def staging(self, up_bytes: int, down_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty(up_bytes, np.uint8), np.empty(down_bytes, np.uint8)
+
+    def expect(self, block: np.ndarray, dtype: np.dtype, first: bool = False) -> list[Upload]:
+        """Nothing can be packed ahead, so the block stays `unpacked` until it is sent."""
+        self.unpacked.append(upload := Upload(block, dtype, 0, job=-1))
+        return [upload]
+
+    def pack_next(self) -> bool:
+        return False
+
+    def send(self, upload: Upload, slot: Slot, await_event: Callable[[cl.Event], None]) -> Extent:
+        commands, flags = self._commands, cl.map_flags.WRITE_INVALIDATE_REGION
+        mapped, event = cl.enqueue_map_buffer(
+            commands.up,
+            slot.buffer,
+            flags,
+            offset=0,
+            shape=upload.piece.shape,
+            dtype=upload.dtype,
+            wait_for=commands.after((), slot),
+            is_blocking=False,
+        )
+        commands.up.flush()
+        await_event(event)
+        start = time.perf_counter()
+        extent = self._packing.extent(self._packing.start_packing(mapped, upload.piece))
+        commands.meter.spent(PACK, start)
+        commands.enqueued(UPLOAD, commands.up, _unmap(commands.up, mapped), (), slot)
+        self.unpacked.remove(upload)
+        return extent
+
+    def _start(self, work: Work, download: _Download) -> bool:
+        if self.arriving:
+            return False
+        commands, queue, slots = self._commands, self._commands.down, (download.slot,)
+        download.rectangle = None
+        download.array, event = cl.enqueue_map_buffer(
+            queue,
+            download.slot.buffer,
+            cl.map_flags.READ,
+            offset=download.first_line * download.shape[2] * download.dtype.itemsize,
+            shape=download.shape,
+            dtype=download.dtype,
+            wait_for=commands.after(slots, None),
+            is_blocking=False,
+        )
+        download.command = commands.enqueued(DOWNLOAD, queue, event, slots, None)
+        self.arriving.append(self.due.popleft())
+        return True
+
+    def _written(self, download: _Download, start: float) -> None:
+        commands, slot = self._commands, download.slot
+        self._unpacking.settle()
+        commands.meter.spent(UNPACK, start)
+        commands.enqueued(DOWNLOAD, commands.down, _unmap(commands.down, download.array), (), slot)
+        slot.downloads -= 1
+
+
+def _unmap(queue: cl.CommandQueue, mapped: np.ndarray) -> cl.Event:
+    mapping: Any = mapped.base
+    return mapping.release(queue)

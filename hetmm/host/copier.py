@@ -1,0 +1,228 @@
+"""Copies, converts and scans blocks, which are 3-D: planes of lines of entries."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hetmm.host import table
+from hetmm.host.threads import Workers
+from hetmm.profiles.kernels import Extent
+
+_BAND_BYTES = 1 << 20
+_POLLS_BEFORE_SLEEP = 10_000  # several milliseconds, since waking takes as long as a small product
+
+# What is left of each pair of 32-bit words when signs, and the low half of a float64, are dropped.
+_SINGLE, _DOUBLE = 0x7FFFFFFF_7FFFFFFF, 0x7FFFFFFF_00000000
+_MAGNITUDE_MASKS = {np.dtype(code): _SINGLE if code in "fF" else _DOUBLE for code in "fdFD"}
+_FIELDS = object.__basicsize__  # an ndarray's own begin this far from its `id`
+
+_allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+
+
+class Copier:
+    """Works through NumPy, a band at a time so that temporaries stay small."""
+
+    def __init__(self, workers: Workers | None = None) -> None:
+        self._workers = workers
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        self.apply(_convert, target, source)
+
+    start_copy = copy
+    """A `Channel` may return from this before the copy is done."""
+
+    def apply(self, step: Callable[..., None], target: np.ndarray, source: np.ndarray) -> None:
+        """Call `step(target, source)` on matching bands of the two."""
+        axis = 0 if len(target) > target.shape[1] else 1
+        count = max(1, min(target.shape[axis], math.ceil(target.nbytes / _BAND_BYTES)))
+        if count == 1:
+            step(target, source)
+            return
+        bands = zip(*(np.array_split(x, count, axis) for x in (target, source)), strict=True)
+        if self._workers:
+            self._workers.each(step, bands)
+        else:
+            for band in bands:
+                step(*band)
+
+
+class Helpers:
+    """Threads that copy without the GIL, at the speed of the host's memory, for all the engines."""
+
+    def __init__(self, cores: int, engines: int) -> None:
+        from hetmm.host import native
+
+        self.native, self.converters = native, Workers(min(cores, 8), "hetmm-convert")
+        # An engine's own thread copies too. Past 32 cores, memory is the limit.
+        count = min(cores - 1, table.FIRST_CHANNEL - table.FIRST_HELPER)
+        rows = table.FIRST_CHANNEL + (2 * engines + 1) * (1 + table.JOBS)
+        memory = np.zeros((rows + 1) * table.ROW_BYTES, np.uint8)
+        aligned = memory[-memory.ctypes.data % table.ROW_BYTES :][: rows * table.ROW_BYTES]
+        self.rows = aligned.view(np.int64).reshape(rows, -1)
+        self.address = self.rows.ctypes.data
+        header = self.rows[0]
+        header[table.HELPERS], header[table.ENGINES] = count, engines
+        header[table.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        header[table.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        header[table.YIELD], header[table.PATIENCE] = _yield_address(), _POLLS_BEFORE_SLEEP
+        self._engines = engines
+        self._threads = [self._start(helper) for helper in range(count)]
+
+    def channels(self, engine: int) -> tuple[Channel, Channel]:
+        """For one engine's packing, and for its unpacking."""
+        return Channel(self, engine), Channel(self, self._engines + engine)
+
+    def background(self) -> Channel:
+        """For what may wait until the helpers are idle."""
+        return Channel(self, 2 * self._engines)
+
+    def close(self) -> None:
+        """Call it once, when every channel is settled."""
+        self.native.dismiss(self.address)
+        self.converters.close()
+        for row, thread in enumerate(self._threads, table.FIRST_HELPER):
+            thread.join()
+            _free_lock(int(self.rows[row, table.LOCK]))
+
+    def _start(self, helper: int) -> threading.Thread:
+        self.rows[table.FIRST_HELPER + helper, table.LOCK] = lock = _allocate_lock()
+        ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+        thread = threading.Thread(target=self._serve, args=[helper], name="hetmm-copy", daemon=True)
+        thread.start()
+        return thread
+
+    def _serve(self, helper: int) -> None:
+        """A method, so that its thread keeps the table alive."""
+        self.native.serve(self.address, helper)
+
+
+class Channel(Copier):
+    """Numbered jobs, which the helpers take in order. One thread at a time posts them.
+
+    It holds a job's arrays from before the helpers learn of them until they are known to be done,
+    so no interrupt can leave a helper with memory that has been freed.
+    """
+
+    def __init__(self, helpers: Helpers, index: int) -> None:
+        super().__init__(helpers.converters)
+        first = table.FIRST_CHANNEL + index * (1 + table.JOBS)
+        self._native, self._table = helpers.native, helpers.address
+        self._address = helpers.address + first * table.ROW_BYTES
+        self._cells: Any = helpers.rows[first : first + 1 + table.JOBS].data
+        self._held: list[tuple[np.ndarray, np.ndarray] | None] = [None] * table.JOBS
+
+    @property
+    def last(self) -> int:
+        """The number of the latest job."""
+        return self._cells[0, table.POSTED] - 1
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        self.start_copy(target, source)
+        self.finish(self.last)
+
+    def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        if _suits_loops(target, source):
+            self._post(table.COPY, target, source)
+        else:
+            self.apply(_convert, target, source)
+
+    def start_packing(self, target: np.ndarray, source: np.ndarray) -> int:
+        """Copy `source`, of any type and layout, into the dense `target`, and find its extent."""
+        if _suits_loops(target, source):
+            return self._post(table.COPY, target, source)
+        self.apply(_convert, target, source)
+        return self.start_scan(target)
+
+    def start_scan(self, block: np.ndarray) -> int:
+        """Find the extent of a floating-point block whose lines are contiguous."""
+        return self._post(table.SCAN, block, block)
+
+    def start_mapping(self, fresh: np.ndarray) -> None:
+        """Have the system map the pages of a new floating-point array."""
+        self._post(table.TOUCH, *[fresh.reshape(1, 1, -1)] * 2)
+
+    def is_done(self, job: int) -> bool:
+        """Whether this job is, and all before it."""
+        return bool(self._native.is_done(self._address, job))
+
+    def assist(self) -> bool:
+        """Do a few microseconds of the work, if any is left."""
+        return bool(self._native.assist(self._address))
+
+    def finish(self, job: int) -> None:
+        """Join in until this job is done, and all before it. Any thread may call this."""
+        self._native.finish(self._table, self._address, job, False)
+
+    def extent(self, job: int, since: int | None = None) -> Extent:
+        """Finish a scan, or all `since` one of the last JOBS, and say what was found."""
+        first = job if since is None else since
+        found = self._native.finish_scans(self._table, self._address, first, job)
+        least, greatest = found & table.WORD, found >> 32
+        target, _ = self._held[job % table.JOBS]  # type: ignore[misc]
+        for each in range(first, job + 1):
+            self._held[each % table.JOBS] = None
+        if _MAGNITUDE_MASKS[target.dtype] == _SINGLE:
+            bits = struct.pack("II", least + 1 & table.WORD, greatest)
+            smallest, largest = struct.unpack("ff", bits)
+        else:  # only the upper halves are seen, so any entry might be tiny
+            smallest, largest = math.ulp(0.0), *struct.unpack("d", struct.pack("Q", greatest << 32))
+        return Extent(
+            smallest if smallest > 0 else math.inf, largest if largest < math.inf else math.inf
+        )
+
+    def settle(self, skip: bool = False) -> None:
+        """Finish every job, or `skip` what is left of them, and let their arrays go."""
+        self._native.finish(self._table, self._address, self._cells[0, table.POSTED] - 1, skip)
+        self._held = [None] * table.JOBS
+
+    def _post(self, operation: int, target: np.ndarray, source: np.ndarray) -> int:
+        job = self._cells[0, table.POSTED]
+        if self._cells[1 + job % table.JOBS, table.UNFINISHED]:
+            self.finish(job - table.JOBS)
+        self._held[job % table.JOBS] = target, source
+        self._native.post(
+            self._table,
+            self._address,
+            operation,
+            id(source) + _FIELDS,
+            id(target) + _FIELDS,
+            target.itemsize,
+            _MAGNITUDE_MASKS[target.dtype],
+        )
+        return job
+
+
+def _suits_loops(target: np.ndarray, source: np.ndarray) -> bool:
+    """Whether the compiled loops can copy one to the other as they are."""
+    return (
+        source.dtype == target.dtype
+        and source.dtype in _MAGNITUDE_MASKS
+        and source.shape == target.shape
+        and source.strides[2] == target.strides[2] == source.itemsize
+        and source.flags.aligned
+        and target.flags.aligned
+    )
+
+
+def _convert(target: np.ndarray, source: np.ndarray) -> None:
+    with np.errstate(all="ignore"):  # a float16 result may overflow, as it may in any engine
+        np.copyto(target, source, casting="unsafe")
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        return _address(ctypes.windll.kernel32.SwitchToThread)
+    return _address(ctypes.CDLL(None).sched_yield)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,25 @@
+"""The layout of the table of int64 at which the copying threads meet.
+
+Its rows are the header, one for each helper, and then the channels. A channel is a queue of jobs
+that one engine posts: a row of its own, then a ring of JOBS rows. Helpers claim a job's pieces with
+one atomic step each. One that finds nothing for a while sleeps on its lock until a job wakes it.
+"""
+
+COPY, SCAN, TOUCH = range(3)
+
+ROW_BYTES = 256
+FIRST_HELPER, FIRST_CHANNEL = 1, 32
+JOBS = 64
+CHANNEL_BYTES = (1 + JOBS) * ROW_BYTES
+
+# Columns of the header, of a helper's row, of a channel's and of a job's. Those that different
+# threads write are a cache line apart.
+STOP, HELPERS, ENGINES, ACQUIRE, RELEASE, YIELD, PATIENCE = range(7)
+ASLEEP, LOCK = range(2)
+POSTED, OPEN, DONE = 0, 1, 8
+UNCLAIMED = 0
+UNFINISHED, LEAST, GREATEST = range(8, 11)
+OPERATION, MASK, PIECE_BYTES, TOTAL_BYTES, LINES, LINE_BYTES = range(16, 22)
+SOURCE, SOURCE_PLANE, SOURCE_LINE, TARGET, TARGET_PLANE, TARGET_LINE = range(22, 28)
+
+WORD = 0xFFFFFFFF

@@ -1,0 +1,1 @@
+"""What hardware is: devices, their measured speeds, the table of kernels, and profile files."""

@@ -1,0 +1,130 @@
+"""Joins options, devices and profiles into the `Machine` that the planner works from."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hetmm.engines import hardware
+from hetmm.host import cblas, processor
+from hetmm.planning.machine import (
+    BLAS_SCRATCH_BYTES,
+    THRESHOLDS,
+    WINOGRAD_SCRATCH_BYTES,
+    Accelerator,
+    Machine,
+    usable_bytes,
+)
+from hetmm.profiles import files, lookup
+from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.schema import Device, DeviceProfile, Profile
+from hetmm.runtime.options import Options
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """One process's part of a machine that several share."""
+
+    processes: int
+    cores: int
+    devices: tuple[int, ...]
+    engines: Mapping[int, int]
+    """By device index: the engines, of all the processes, that divide its memory."""
+
+
+class Inventory:
+    """Each part is worked out on first use. Only `devices` and `machine` start OpenCL."""
+
+    def __init__(self, options: Options, allotment: Allotment | None = None) -> None:
+        self._options, self.allotment = options, allotment
+
+    @functools.cached_property
+    def host_only(self) -> Machine:
+        options, named = self._options, self._options.profile
+        profiles = (*self._trusted, *files.shipped())
+        cores, threads = processor.cores(), processor.blas_threads()
+        if self.allotment:
+            cores, threads = self.allotment.cores, min(threads, self.allotment.cores)
+        host, source = lookup.host_profile(
+            profiles, processor.name(), cores, threads, processor.vector_bytes()
+        )
+        if named and named.host:
+            host, source = replace(named.host, cores=min(named.host.cores, cores)), named.name
+        pinning = named or next((each for each in self._trusted if each.name == source), None)
+        rules: dict[str, Any] = {
+            name: getattr(pinning, name, None) if given is None else given
+            for name in THRESHOLDS
+            for given in [getattr(options, name)]
+        }
+        limit = options.memory_limit if isinstance(options.memory_limit, int) else None
+        most = WINOGRAD_SCRATCH_BYTES if options.winograd else BLAS_SCRATCH_BYTES
+        rules |= {"use_cpu": options.use_cpu, "winograd": options.winograd}
+        rules["blas_accumulates"] = cblas.available()
+        return Machine(source, host, (), min(limit or most, most), **rules)
+
+    @functools.cached_property
+    def devices(self) -> dict[str, Device]:
+        """The chosen devices, by the names of their engines."""
+        indices = (self.allotment or self._options).devices
+        if indices == () or hardware.forked:
+            return {}
+        present = hardware.devices()
+        if indices is None:
+            chosen = [device for device in present if device.kind != "cpu" and not device.simulated]
+        elif max(indices) < len(present):
+            chosen = [present[index] for index in indices]
+        else:
+            listed = ", ".join(f"{device.index} is {device.name}" for device in present)
+            raise ValueError(
+                f"there is no device {max(indices)}: {listed or hardware.why_no_devices()}"
+            )
+        return dict(zip(_distinct([device.name for device in chosen]), chosen, strict=True))
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """With the devices that are really there."""
+        accelerators, sources = [], [self.host_only.profile_name]
+        own = Counter(device.index for device in self.devices.values())
+        uses = self.allotment.engines if self.allotment else own
+        for name, device in self.devices.items():
+            profile, source = lookup.device_profile(device, self._trusted, files.shipped())
+            share = replace(profile, memory_bytes=profile.memory_bytes // uses[device.index])
+            accelerators.append(self._accelerator(name, share, device.index))
+            sources.append(source)
+        name = " + ".join(dict.fromkeys(sources))
+        return replace(self.host_only, profile_name=name, accelerators=tuple(accelerators))
+
+    @functools.cached_property
+    def described(self) -> Machine | None:
+        """As a named profile has it, whether or not that hardware is here."""
+        named, indices = self._options.profile, self._options.devices
+        if named is None or indices is not None:
+            return None
+        listed = [(i, device) for i, device in enumerate(named.devices) if device.kind != "cpu"]
+        names = _distinct([device.name for _, device in listed])
+        accelerators = tuple(
+            self._accelerator(name, device, index)
+            for name, (index, device) in zip(names, listed, strict=True)
+        )
+        host = named.host or self.host_only.host
+        return replace(
+            self.host_only, profile_name=named.name, host=host, accelerators=accelerators
+        )
+
+    @functools.cached_property
+    def _trusted(self) -> Sequence[Profile]:
+        return [self._options.profile] if self._options.profile else files.users_own()
+
+    def _accelerator(self, name: str, profile: DeviceProfile, index: int) -> Accelerator:
+        engine = Accelerator(name, profile, usable_bytes(profile, self._options.limit_for(index)))
+        return engine if self._options.tensor_cores else engine.with_kernels(PORTABLE)
+
+
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} #{seen[name]}"

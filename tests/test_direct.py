@@ -1,0 +1,163 @@
+"""A repeated brief call takes the direct path, with its guard, its report and its recovery."""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from faults import DEATH, NO_MEMORY, Saboteur
+from routes import total
+from support import launches, whole_numbers
+
+import hetmm
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": np.asfortranarray,
+    "pitched": lambda x: np.pad(x, 3)[3:-3, 3:-3],
+}
+
+
+@pytest.fixture
+def scheduler(each_link):
+    with hetmm.Scheduler([each_link], use_cpu=False) as made:
+        yield made
+
+
+def python_calls(function, *arguments):
+    """Of this thread, by file."""
+    calls = Counter()
+    sys.setprofile(
+        lambda frame, event, _: calls.update([frame.f_code.co_filename] * (event == "call"))
+    )
+    try:
+        function(*arguments)
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def goes_direct(scheduler, *arguments):
+    files = "".join(python_calls(scheduler.matmul, *arguments))
+    return "direct.py" in files and "job.py" not in files
+
+
+def prepare(scheduler, *arguments):
+    for _ in range(3):
+        scheduler.matmul(*arguments)
+    assert goes_direct(scheduler, *arguments)
+
+
+def operands(m=64, n=64, k=64, dtype="float32", seed=0):
+    return whole_numbers((m, k), dtype, seed), whole_numbers((k, n), dtype, seed + 1)
+
+
+def test_it_takes_under_a_hundred_python_calls_and_one_queue(scheduler, monkeypatch):
+    queues, launch = set(), cl.enqueue_nd_range_kernel
+
+    def noting(queue, *arguments, **options):
+        queues.add(queue)
+        return launch(queue, *arguments, **options)
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", noting)
+    prepare(scheduler, *operands())
+    queues.clear()
+    assert python_calls(scheduler.matmul, *operands()).total() < 100
+    assert (len(queues), launches(scheduler)) == (1, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("recursion_point", [None, 50])
+@pytest.mark.parametrize(("left", "right"), [("rows", "columns"), ("columns", "pitched")])
+@pytest.mark.parametrize("sizes", [(70, 90, 81), (1, 60, 99), (99, 1, 7), (60, 70, 1)])
+def test_each_call_has_its_own_data(each_link, sizes, left, right, recursion_point, dtype):
+    out, reports = LAYOUTS["pitched"](np.empty(sizes[:2], dtype)), []
+    with hetmm.Scheduler([each_link], use_cpu=False, recursion_point=recursion_point) as scheduler:
+        for seed in range(4):
+            a, b = operands(*sizes, dtype, seed)
+            a, b = LAYOUTS[left](a), LAYOUTS[right](b)
+            np.testing.assert_array_equal(scheduler.matmul(a, b, out), a @ b)
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b, strict=True)
+            counts = "flops", "launches", "bytes_to_device", "bytes_from_device"
+            reports.append([total(scheduler, name) for name in counts])
+        assert goes_direct(scheduler, a, b, out)
+    assert reports == reports[:1] * 4
+    assert total(scheduler, "compute_seconds") > 0
+
+
+def test_blocks_and_tiles_of_several_chunks(discrete, chunks_of, monkeypatch):
+    chunks_of(4 << 10)
+    monkeypatch.setattr("hetmm.planning.cost.UPLOAD_RING_BYTES", 1 << 20)
+    monkeypatch.setattr("hetmm.planning.cost.DOWNLOAD_RING_BYTES", 1 << 20)
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        prepare(scheduler, *operands(90, 100, 110))
+        a, b = operands(90, 100, 110, seed=5)
+        np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+
+
+def test_overlap_and_symmetry_keep_their_rules(scheduler):
+    x, y = np.random.default_rng(0).standard_normal((2, 64, 64), "float32")
+    prepare(scheduler, x, y.T)
+    assert not goes_direct(scheduler, x, x.T)
+    assert not goes_direct(scheduler, x, y.T, x)
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        scheduler.matmul(y, y.T.copy("F"), x)
+
+
+def test_it_outlasts_whatever_takes_or_frees_its_buffers(each_link):
+    (a, b), (big, other) = operands(), operands(400, 400, 400)
+    with hetmm.Scheduler([each_link], use_cpu=False, memory_limit=1 << 20) as scheduler:
+        kept = scheduler.keep(-a)
+        for disturb in (
+            lambda: scheduler.matmul(big, other),
+            lambda: scheduler.matmul(kept, b),
+            scheduler.keep(b).release,
+            scheduler.close,
+        ):
+            prepare(scheduler, a, b)
+            disturb()
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+            np.testing.assert_array_equal(scheduler.matmul(kept, b), -a @ b)
+            assert 0 < total(scheduler, "peak_bytes") <= 1 << 20
+
+
+@pytest.mark.parametrize("odd", [np.inf, np.nan, 1e-42, 3e38])
+def test_the_guard_sees_every_call(device, pretend, odd):
+    pretend(device, flushes_subnormals=True)
+    a, identity = operands()[0], np.eye(64, dtype="float32")
+    with hetmm.Scheduler([device], use_cpu=False) as scheduler, np.errstate(all="ignore"):
+        prepare(scheduler, a, identity)
+        a[-1, -1] = odd
+        np.testing.assert_array_equal(scheduler.matmul(a, identity), a @ identity)
+        kinds = {engine.kind for engine in scheduler.report.engines if engine.flops}
+        assert kinds == {"blas" if odd < 1 else "opencl"}
+        prepare(scheduler, operands()[0], identity)
+
+
+@pytest.mark.parametrize("status", [DEATH, NO_MEMORY])
+@pytest.mark.parametrize("step", ["upload", "prepare", "launch", "status", "download", "wait"])
+def test_a_fault_costs_at_most_one_warning(each_link, monkeypatch, step, status):
+    saboteur, (a, b) = Saboteur(monkeypatch), operands(seed=3)
+    with hetmm.Scheduler([each_link], k0=0) as scheduler:
+        prepare(scheduler, *operands())
+        saboteur.arm(step, [0], status)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+    assert saboteur.strikes == 1
+    assert [x.filename for x in caught] == [__file__] * (status == DEATH)
+    assert bool(launches(scheduler)) == (status == NO_MEMORY)
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 0), (2.0, 0.0), (1, 1), (-3, 0.5)])
+def test_a_small_gemm_is_numpys(alpha, beta):
+    (a, b), c = operands(8, 8, 8), whole_numbers((8, 8), seed=7)
+    expected, scheduler = alpha * (a @ b) + beta * c, hetmm.Scheduler([])
+    c[0, 0] += 0 if beta else np.nan
+    calls = python_calls(lambda: scheduler.gemm(a, b, c, alpha=alpha, beta=beta))
+    np.testing.assert_array_equal(c, expected)
+    assert calls.total() < 10
+    assert total(scheduler, "flops") == 2 * 8**3
