@@ -1,5 +1,8 @@
 """What hetmm raises, and warns of, beyond NumPy's own errors."""
 
+import sys
+import warnings
+
 
 class DeviceError(RuntimeError):
     """No engine that the options allow is able to do the work."""
@@ -15,3 +18,11 @@ class EngineFault(Exception):
 
 class OutOfMemory(EngineFault):
     """An engine could not allocate. It may yet succeed with smaller blocks."""
+
+
+def warn_caller(message: str, category: type[Warning] = DeviceWarning) -> None:
+    """Warn from the user's line, however deep in hetmm this is."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hetmm."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

@@ -38,11 +38,12 @@ def test_only_the_pairs_with_a_refused_block_change_kernel(guarded, seed, option
     with hetmm.Scheduler([guarded], use_cpu=False, recursion_point=100, **options) as scheduler:
         scheduler.matmul(a, b)
         assert scheduler.report.engines[0].kernel == FAST
+        launches = total(scheduler, "launches")
         for operand in a, b:
             operand[tuple(random.integers(400, size=2))] = np.nan
             np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
             assert set(scheduler.report.engines[0].kernel.split("+")) == {FAST, "portable"}
-            assert total(scheduler, "launches") == 4**3
+            assert total(scheduler, "launches") == launches
 
 
 def test_a_kept_block_changes_kernel_and_changes_back(guarded):

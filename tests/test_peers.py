@@ -15,7 +15,7 @@ from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(benchmark, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(benchmark, "_BURST_SECONDS", 0)
     for module in ("libraries", "ours"):
         monkeypatch.setattr(f"experiments.peers.{module}.let_blas_rest", lambda: None)
 

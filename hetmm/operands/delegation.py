@@ -53,11 +53,11 @@ def plain_gemm(a: Any, b: Any, c: Any, alpha: Any, beta: Any, scratch_bytes: int
             product = matmul(a, b, c)
         elif c.nbytes > scratch_bytes or (product := matmul(a, b)).shape != c.shape:
             return False
-        elif beta != 1:
-            c *= beta
         if alpha != 1:
             product *= alpha
         if beta:
+            if beta != 1:
+                c *= beta
             c += product
     except ValueError:  # of shapes, or a read-only `c`: nothing is written yet
         return False

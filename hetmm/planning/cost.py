@@ -32,9 +32,11 @@ _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lac
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
-# Fitted to a few hundred shapes and tilings on H200s, with hosts of several speeds.
-_DIRECT_CALL, _DIRECT_COMMAND = 0.35, 0.3  # of what a call and a command cost in a pipeline
-_LINE_START_BYTES = 256  # what could have been copied in the time that a new line costs
+# Fitted to about a hundred shapes and tilings on an H100.
+_DIRECT_CALL, _DIRECT_COMMAND = 0.7, 0.25  # of what a call and a command cost in a pipeline
+_IDLE_ENDS = 0.5  # of filling and draining, when no core has anything to copy
+_IDLE_COMMANDS = 0.15, 0.65  # of the time of commands, likewise: in a pipeline, and direct
+_LINE_START_BYTES = 32  # what could have been copied in the time that a new line costs
 
 
 @dataclass(frozen=True)
@@ -194,7 +196,8 @@ def on_device(
     python = feeding + down_chunks * command
     host_bytes = (pack + unpack) * host.packing_bytes_per_second
     pace = max(upload, compute, download) / tiles
-    return Cost(ends + max(middle, python), pace, host_bytes, call, call + python)
+    idle = call + _IDLE_ENDS * (first + last) + _IDLE_COMMANDS[direct] * python
+    return Cost(ends + max(middle, python), pace, host_bytes, idle, call + python)
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:

@@ -57,7 +57,7 @@ class Engines:
     def prepared_for(self, signature: Hashable) -> str | None:
         """The engine that has a direct call for such arguments."""
         for name, engine in tuple(self.started.items()):
-            if engine.can_repeat(signature):
+            if name not in self.dismissed and engine.can_repeat(signature):
                 return name
         return None
 
@@ -173,7 +173,8 @@ class Engines:
 
     def tidy(self) -> None:
         """Free released operands' blocks now. Where that cannot be, the next job does it."""
-        self.in_turn(self._tidy)
+        for engines in self, *self._spare.values():
+            engines.in_turn(engines._tidy)
 
     def _tidy(self) -> None:
         for engine in self.started.values():

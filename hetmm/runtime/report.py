@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-import warnings
 from dataclasses import dataclass
 
 from hetmm.engines.protocol import DOWNLOAD, MULTIPLY, PACK, PREPARE, UNPACK, UPLOAD, Meter
-from hetmm.errors import DeviceError, DeviceWarning
+from hetmm.errors import DeviceError, warn_caller
 from hetmm.planning.machine import BLAS
 from hetmm.runtime.trace import Trace
 
@@ -84,21 +82,10 @@ class Recording:
         stop = time.perf_counter()
         self._last.call = stop - self._start, self.meters
         if self._trace and error is None:
-            try:
-                self._trace.add(str(self._label), self._start, stop, self.meters.values())
-            except OSError as failure:
-                warn_caller(f"cannot write the trace {self._trace.path}: {failure}", RuntimeWarning)
+            self._trace.add(str(self._label), self._start, stop, self.meters.values())
         if not isinstance(error, DeviceError):  # whose message tells of the faults itself
             for message in self.warnings:
                 warn_caller(message)
-
-
-def warn_caller(message: str, category: type[Warning] = DeviceWarning) -> None:
-    """Warn from the user's line, however deep in hetmm this is."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hetmm."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
 
 
 def _read(meter: Meter) -> EngineReport:

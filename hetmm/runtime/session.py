@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from hetmm.engines import hardware
-from hetmm.errors import EngineFault
+from hetmm.errors import EngineFault, warn_caller
 from hetmm.operands.arguments import result_dtype, summed_in
 from hetmm.operands.call import Call, Product
 from hetmm.planning import planner
@@ -25,7 +25,7 @@ from hetmm.runtime.engines import Engines
 from hetmm.runtime.inventory import Allotment, Inventory
 from hetmm.runtime.job import Job, Prepared
 from hetmm.runtime.progress import Callback, Progress, bar
-from hetmm.runtime.report import Recorder, Recording, warn_caller
+from hetmm.runtime.report import Recorder, Recording
 from hetmm.runtime.routing import ANY, Restriction, Router
 from hetmm.runtime.trace import Trace
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hetmm.engines.protocol import ACTIVITIES, Meter
+from hetmm.errors import warn_caller
 from hetmm.host.threads import uninterrupted
 
 _OPENING, _CLOSING = b'{"displayTimeUnit": "ms", "traceEvents": [\n', b"\n]}\n"
@@ -41,7 +42,10 @@ class Trace:
 
     def add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
         if os.getpid() == self._writer:  # a forked child would garble its parent's file
-            uninterrupted(self._add, label, start, stop, meters)
+            try:
+                uninterrupted(self._add, label, start, stop, meters)
+            except OSError as failure:
+                warn_caller(f"cannot write the trace {self.path}: {failure}", RuntimeWarning)
 
     def _add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
         with self._lock:

@@ -51,11 +51,11 @@ def fit(
 
     hosts = [
         replace(host, packing_bytes_per_second=timing.rounded(host.packing_bytes_per_second * x))
-        for x in np.linspace(1.1, 0.5, 13)
+        for x in np.linspace(1.4, 0.5, 13)
     ]
     links = [
         replace(profile.link, call_seconds=timing.rounded(x), launch_seconds=timing.rounded(y))
-        for x, y in itertools.product(np.geomspace(5e-5, 1e-2, 26), np.geomspace(5e-6, 1e-3, 26))
+        for x, y in itertools.product(np.geomspace(2e-5, 1e-2, 26), np.geomspace(5e-6, 1e-3, 26))
     ]
     host, link = min(itertools.product(hosts, links), key=misfit)
     startup = timing.rounded(_startup_seconds(device) or link.startup_seconds)
@@ -77,6 +77,8 @@ def _time_products(draft: Profile, device: Device) -> list[tuple[Plan, float]]:
 def _time_product(scheduler: hetmm.Scheduler, m: int, n: int, k: int) -> float:
     noise = np.random.default_rng(0).standard_normal((64, 64), np.float32)
     a, b, out = (np.tile(noise, (x // 64, y // 64)) for x, y in ((m, k), (k, n), (m, n)))
+    for _ in range(2):  # the calls before the direct path takes over
+        scheduler.matmul(a, b, out)
     return timing.median_seconds(lambda: scheduler.matmul(a, b, out), _LONGEST_TRIAL_SECONDS)
 
 
