@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import hetmm
@@ -32,9 +32,7 @@ def time_hetmm(
             scheduler = stack.enter_context(hetmm.Scheduler(**(options | own)))
         scheduler.warm()
         if case.pinned:
-            product = product.copied_to(
-                lambda like: hetmm.empty(like.shape, like.dtype, scheduler=scheduler)
-            )
+            product = _pinned(product, scheduler)
         a: Any = product.a
         if case.keep:
             a = scheduler.keep(a)
@@ -52,6 +50,14 @@ def time_hetmm(
         f"{format_engines(report)}; {format_bytes(uploaded)} up",
         last_report=asdict(report),
     )
+
+
+def _pinned(product: CheckedProduct, scheduler: hetmm.Scheduler) -> CheckedProduct:
+    """The same product in pinned memory."""
+    given = product.a, product.b, product.out
+    a, b, out = (hetmm.empty(x.shape, x.dtype, scheduler=scheduler) for x in given)
+    a[:], b[:] = product.a, product.b
+    return replace(product, a=a, b=b, out=out)
 
 
 def _first_device(options: dict[str, Any]) -> int:

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -69,16 +69,6 @@ class CheckedProduct:
         rows, columns = _sample(shape.m), _sample(shape.n)
         expected = _joined(_wide_product(a[rows], b), _wide_product(b[:, columns].T, a.T).T)
         return cls(shape, a, b, _matrix(shape.m, shape.n, shape.dtype), rows, columns, expected)
-
-    def copied_to(self, allocate: Callable[[np.ndarray], np.ndarray]) -> CheckedProduct:
-        """The same product in other memory. `allocate` makes an array like the one it is given."""
-
-        def copy(source: np.ndarray) -> np.ndarray:
-            target = allocate(source)
-            _in_threads(lambda band: np.copyto(target[band], source[band]), _bands(source))
-            return target
-
-        return replace(self, a=copy(self.a), b=copy(self.b), out=allocate(self.out))
 
     def attempt(
         self,
