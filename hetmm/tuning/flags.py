@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
+
+from hetmm.runtime.options import PRECISIONS, Options
 
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -49,74 +53,53 @@ def device_indices(text: str) -> list[int]:
     return [whole_number(index.strip()) for index in text.split(",")]
 
 
-# By Scheduler option: its flag, and what argparse needs to know of it.
-_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "devices": (
-        "--devices",
-        {
-            "type": device_indices,
-            "metavar": "0,1",
-            "help": "indices from `hetmm probe`, or `none` (default: all GPUs and accelerators)",
-        },
-    ),
-    "use_cpu": (
-        "--no-cpu",
-        {"action": "store_false", "help": "give BLAS nothing that a chosen device can compute"},
-    ),
-    "memory_limit": (
-        "--memory-limit",
-        {
-            "type": memory_limit,
-            "metavar": "SIZE",
-            "help": "memory per engine, as 2GiB, or per device, as 0=2GiB,1=512MiB",
-        },
-    ),
-    "k0": (
-        "--k0",
-        {"type": whole_number, "metavar": "N", "help": "leaves below this size go to BLAS"},
-    ),
-    "k1": (
-        "--k1",
-        {"type": whole_number, "metavar": "N", "help": "leaves from this size use several devices"},
-    ),
-    "recursion_point": (
-        "--recursion-point",
-        {"type": positive_number, "metavar": "N", "help": "split into quadrants down to this size"},
-    ),
-    "precision": (
-        "--precision",
-        {
-            "choices": ("highest", "high"),
-            "help": "`high` is faster on tensor cores, with a normwise bound (default: highest)",
-        },
-    ),
-    "tensor_cores": (
-        "--no-tensor-cores",
-        {"action": "store_false", "help": "use only the portable kernel"},
-    ),
-    "winograd": (
-        "--winograd",
-        {
-            "type": levels,
-            "metavar": "LEVELS",
-            "help": "levels of Winograd's recursion, or `auto`; the bound is then normwise",
-        },
-    ),
-    "deterministic": (
-        "--deterministic",
-        {"action": "store_true", "help": "the same inputs, devices and profile give the same bits"},
-    ),
-    "profile": ("--profile", {"metavar": "NAME", "help": "name or path of a machine profile"}),
-    "trace": ("--trace", {"metavar": "FILE", "help": "write a Chrome/Perfetto trace"}),
-}
-
-
 def add_scheduler_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("scheduler options")
-    for option, (flag, settings) in _FLAGS.items():
-        group.add_argument(flag, dest=option, default=argparse.SUPPRESS, **settings)
+    group = parser.add_argument_group("scheduler options", argument_default=argparse.SUPPRESS)
+
+    def valued(flag: str, metavar: str, parse: Callable[[str], Any], text: str) -> None:
+        group.add_argument(flag, metavar=metavar, type=parse, help=text)
+
+    def turns_off(flag: str, option: str, text: str) -> None:
+        group.add_argument(flag, dest=option, action="store_false", help=text)
+
+    valued(
+        "--devices",
+        "0,1",
+        device_indices,
+        "indices from `hetmm probe`, or `none` (default: all GPUs and accelerators)",
+    )
+    turns_off("--no-cpu", "use_cpu", "give BLAS nothing that a chosen device can compute")
+    valued(
+        "--memory-limit",
+        "SIZE",
+        memory_limit,
+        "memory per engine, as 2GiB, or per device, as 0=2GiB,1=512MiB",
+    )
+    valued("--k0", "N", whole_number, "leaves below this size go to BLAS")
+    valued("--k1", "N", whole_number, "leaves from this size use several devices")
+    valued("--recursion-point", "N", positive_number, "split into quadrants down to this size")
+    group.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="`high` is faster on tensor cores, with a normwise bound (default: highest)",
+    )
+    turns_off("--no-tensor-cores", "tensor_cores", "use only the portable kernel")
+    valued(
+        "--winograd",
+        "LEVELS",
+        levels,
+        "levels of Winograd's recursion, or `auto`; the bound is then normwise",
+    )
+    group.add_argument(
+        "--deterministic",
+        action="store_true",
+        help="the same inputs, devices and profile give the same bits",
+    )
+    valued("--profile", "NAME", str, "name or path of a machine profile")
+    valued("--trace", "FILE", str, "write a Chrome/Perfetto trace")
 
 
 def scheduler_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, so that the Scheduler's own defaults hold for the rest."""
-    return {option: value for option, value in vars(arguments).items() if option in _FLAGS}
+    names = {field.name for field in fields(Options)} - {"progress"}  # a command's own flag
+    return {option: value for option, value in vars(arguments).items() if option in names}
