@@ -212,7 +212,7 @@ def failures_on_one_rank():
 
 def panels_arrive_during_the_multiply():
     """The first multiply does not end until the second panel, a large one, has arrived."""
-    arrived, complete = threading.Semaphore(0), hetmm.mpi.prefetch.Prefetcher._complete
+    arrived, complete = threading.Semaphore(0), exchange.Prefetcher._complete
 
     def announcing(prefetcher, requests):
         complete(prefetcher, requests)
@@ -227,7 +227,7 @@ def panels_arrive_during_the_multiply():
                 assert all(arrived.acquire(timeout=30) for _ in range(2))
             return super().gemm(*arguments, **options)
 
-    with mock.patch.object(hetmm.mpi.prefetch.Prefetcher, "_complete", announcing):
+    with mock.patch.object(exchange.Prefetcher, "_complete", announcing):
         scheduler = new_scheduler(Stalling)
         multiply_and_check(*operands(8, 1024, 1024), scheduler=scheduler)
 

@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
-from hetmm.mpi import node, record
+from hetmm.engines.protocol import Meter
+from hetmm.mpi import node
 from hetmm.mpi.agreement import together
 from hetmm.mpi.distribution import Distribution, Holding, Spread
-from hetmm.mpi.exchange import Exchange
+from hetmm.mpi.exchange import Delivery, Exchange, Prefetcher
 from hetmm.mpi.grid import Grid
-from hetmm.mpi.prefetch import Delivery, Prefetcher
 from hetmm.mpi.steps import cut
 from hetmm.operands.arguments import Argument, summed_in
 from hetmm.operands.kept import Kept
 from hetmm.planning.shapes import as_slice
 from hetmm.runtime.progress import Callback
-from hetmm.runtime.report import Report
+from hetmm.runtime.report import EngineReport, Report
+from hetmm.runtime.session import Session
+from hetmm.runtime.trace import Trace
 from hetmm.scheduler import Scheduler, checked_scheduler, session_of
+
+_renamed: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def multiply(
-    a: Any,
-    b: Any,
-    grid: Grid,
-    scheduler: Scheduler | None,
-    progress: Callback | None = None,
+    a: Any, b: Any, grid: Grid, scheduler: Scheduler | None, progress: Callback | None = None
 ) -> np.ndarray:
     """This rank's block of the product. `progress` is told the steps done, and their total."""
     start, comm = time.perf_counter(), grid.everyone
@@ -47,7 +51,7 @@ def multiply(
         exchange = Exchange(a, b, grid, distribution, steps)
         allocate = np.empty if steps else np.zeros
         c = allocate((left.shape[0], right.shape[1]), summed_in(distribution.dtype))
-        record.trace_by_rank(session)
+        _trace_by_rank(session)
 
     reports = []
     with together(comm):
@@ -61,7 +65,7 @@ def multiply(
                     progress(len(reports), len(steps))
         with np.errstate(over="ignore"):
             c = c.astype(distribution.dtype, copy=False)
-        record.finish(session, reports, prefetcher.meter, start)
+        _record(session, reports, prefetcher.meter, start)
     return c
 
 
@@ -81,3 +85,32 @@ def _sum(
             b = exchange.operand("b", step, arrived)
             scheduler.gemm(a, b, c[:, as_slice(step.columns)], beta=int(step.inner.start > 0))
             yield scheduler.report
+
+
+def _trace_by_rank(session: Session) -> None:
+    """From now on, rank 3 of the world writes `run.rank3.json` in place of `run.json`."""
+    if (path := session.options.trace) and session not in _renamed:
+        session.recorder.trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
+        _renamed.add(session)
+
+
+def _record(session: Session, reports: Sequence[Report], prefetcher: Meter, start: float) -> None:
+    """Leave on the session the report and the trace of a call whose steps gave these reports."""
+    stop = time.perf_counter()
+    by_name = defaultdict(list)
+    for report in reports:
+        for engine in report.engines:
+            by_name[engine.name].append(engine)
+    session.recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
+    if session.recorder.trace:
+        session.recorder.trace.add("distributed product", start, stop, [prefetcher])
+
+
+def _summed(parts: Sequence[EngineReport]) -> EngineReport:
+    totals: dict[str, Any] = {
+        name: (max if name == "peak_bytes" else sum)([getattr(part, name) for part in parts])
+        for name in (field.name for field in fields(EngineReport))
+        if not isinstance(getattr(parts[0], name), str)
+    }
+    kernels = {kernel for part in parts for kernel in part.kernel.split("+") if kernel}
+    return replace(parts[0], kernel="+".join(sorted(kernels, reverse=True)), **totals)
