@@ -12,14 +12,8 @@ from hetmm.operands.call import Product
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane, Task
 
-PACK, UPLOAD, PREPARE, MULTIPLY, DOWNLOAD, UNPACK = ACTIVITIES = (
-    "pack",
-    "upload",
-    "prepare",
-    "multiply",
-    "download",
-    "unpack",
-)
+ACTIVITIES = ("pack", "upload", "prepare", "multiply", "download", "unpack")
+PACK, UPLOAD, PREPARE, MULTIPLY, DOWNLOAD, UNPACK = ACTIVITIES
 
 
 class Stopped(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import platform
 import threading
@@ -65,14 +66,9 @@ def vector_bytes() -> int:
 @functools.cache
 def _described() -> dict[str, str]:
     """Linux's description of the first core."""
-    fields = {}
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            for line in lines:
-                key, colon, value = line.partition(":")
-                if not colon:
-                    break
-                fields[key.strip()] = value.strip()
+            pairs = (x.split(":", 1) for x in itertools.takewhile(lambda line: ":" in line, lines))
+            return {key.strip(): value.strip() for key, value in pairs}
     except OSError:
-        pass
-    return fields
+        return {}

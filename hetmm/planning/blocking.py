@@ -127,9 +127,7 @@ def fit(
     for kernel in engine.kernels(problem):
         deepest = Blocking(kernel.name, shape, inner, engine.memory_bytes, levels)
         steps = functools.partial(_steps, problem, engine, kernel, deepest)
-        if blocking := _holding_panels(problem, steps, grid) or _holding_tiles(
-            problem, steps, grid
-        ):
+        if blocking := _holding_panels(problem, steps, grid) or _holding_tiles(steps, grid):
             return blocking
     return None
 
@@ -147,7 +145,7 @@ def _holding_panels(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> B
     return None
 
 
-def _holding_tiles(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
+def _holding_tiles(steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
     """Traffic falls with the group's edge, so the group comes first and depth takes the rest."""
     choices = list(steps())
     if not choices:

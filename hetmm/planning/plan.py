@@ -113,9 +113,8 @@ def _tree(plan: Plan) -> Iterator[str]:
     """One line for each inner level of the recursion, then one for each kind of leaf."""
     indent = ""
     for depth, level in enumerate(plan.cuts[:-1]):
-        yield (
-            f"{indent}└─ {len(level)} of {_box(*level.largest)}" if depth else _box(*level.largest)
-        )
+        count = f"{indent}└─ {len(level)} of " if depth else ""
+        yield f"{count}{_box(*level.largest)}"
         indent = "   " * depth
     cuts = plan.cuts[-1]
     sizes = [Counter(map(len, spans)).items() for spans in (cuts.rows, cuts.columns, cuts.inner)]

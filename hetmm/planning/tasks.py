@@ -186,9 +186,8 @@ def _lane(
         Task(tuple(group), engines, plan.cuts[-1].inner)
         for (_, engines), group in sorted(groups.items(), key=lambda item: item[0])
     )
-    return Lane(
-        name, dict.fromkeys(parts, blocking), plan.tiling.speeds[name], tasks, plan.tiling.direct
-    )
+    blockings = dict.fromkeys(parts, blocking)
+    return Lane(name, blockings, plan.tiling.speeds[name], tasks, plan.tiling.direct)
 
 
 def _ranks(values: Iterable[int]) -> dict[int, int]:

@@ -48,9 +48,8 @@ def _scaled(host: HostProfile, factor: float) -> HostProfile:
     def scale(rates: tuple[Rate, ...]) -> tuple[Rate, ...]:
         return tuple(Rate(rate.size, rate.flops_per_second * factor) for rate in rates)
 
-    return replace(
-        host, float32_blas=scale(host.float32_blas), float64_blas=scale(host.float64_blas)
-    )
+    single, double = scale(host.float32_blas), scale(host.float64_blas)
+    return replace(host, float32_blas=single, float64_blas=double)
 
 
 def device_profile(
@@ -91,9 +90,8 @@ def _estimate(device: Device, shipped: Sequence[Profile]) -> tuple[DeviceProfile
         for rank, name in enumerate(reversed(device.kernels.get(use, ()))):
             top = peak if name == PORTABLE else peak * _TENSOR_CORE_GAIN**rank
             rates = Rate(full_size // 4, top / 4), Rate(full_size, top)
-            kernels.setdefault(
-                (name, dtype), KernelProfile(name, dtype, rates, precision or "highest")
-            )
+            kernel = KernelProfile(name, dtype, rates, precision or "highest")
+            kernels.setdefault((name, dtype), kernel)
     estimated = DeviceProfile(
         device.name,
         device.kind,

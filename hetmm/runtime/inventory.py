@@ -105,14 +105,12 @@ class Inventory:
             return None
         listed = [(i, device) for i, device in enumerate(named.devices) if device.kind != "cpu"]
         names = _distinct([device.name for _, device in listed])
-        accelerators = tuple(
+        engines = tuple(
             self._accelerator(name, device, index)
             for name, (index, device) in zip(names, listed, strict=True)
         )
         host = named.host or self.host_only.host
-        return replace(
-            self.host_only, profile_name=named.name, host=host, accelerators=accelerators
-        )
+        return replace(self.host_only, profile_name=named.name, host=host, accelerators=engines)
 
     @functools.cached_property
     def _trusted(self) -> Sequence[Profile]:

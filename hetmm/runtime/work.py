@@ -70,10 +70,9 @@ class LaneWork:
 
     def leftovers(self) -> list[Tile]:
         """All that was left to this engine and has not reached C, once every engine has ended."""
-        return self._uncommitted(self.lane.tasks)
+        return self._uncommitted(tile for task in self.lane.tasks for tile in task.tiles)
 
-    def _uncommitted(self, tasks: Iterable[Task]) -> list[Tile]:
-        tiles = (tile for task in tasks for tile in task.tiles)
+    def _uncommitted(self, tiles: Iterable[Tile]) -> list[Tile]:
         return [rest for tile in tiles for rest in tile.after(self._lines.get(tile, 0))]
 
 
@@ -141,12 +140,8 @@ class SharedWork(LaneWork):
 
     def leftovers(self) -> list[Tile]:
         in_hand = () if self.lane.engine in self._balancer.recalled else self._open
-        rests = (rest for tile in in_hand for rest in tile.after(self._lines.get(tile, 0)))
-        return [
-            *self._refused,
-            *rests,
-            *self._uncommitted(self._balancer.waiting(self.lane.engine)),
-        ]
+        waiting = (tile for task in self._balancer.waiting(self.lane.engine) for tile in task.tiles)
+        return self._refused + self._uncommitted((*in_hand, *waiting))
 
     def _close(self, tile: Tile) -> None:
         task = self._open.pop(tile)

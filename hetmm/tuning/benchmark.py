@@ -71,9 +71,7 @@ class CheckedProduct:
         return cls(shape, a, b, _matrix(shape.m, shape.n, shape.dtype), rows, columns, expected)
 
     def attempt(
-        self,
-        multiply: Callable[[], _Result],
-        fetch: Callable[[_Result], np.ndarray] = np.asarray,
+        self, multiply: Callable[[], _Result], fetch: Callable[[_Result], np.ndarray] = np.asarray
     ) -> tuple[float, float]:
         """Poison `out` and run `multiply` once; return its seconds and its answer's error.
 

@@ -85,10 +85,8 @@ class DirectCall:
         method, layouts = loads[0].method, [load.resident.panel.layout for load in loads]
         count = sum(len(chunks((1, x.rows, x.depth), method.dtype.itemsize)) for x in layouts)
         extent = reduce(Extent.joined, (load.resident.extent for load in loads))
-        # A transposed block may be cut a little finer.
-        return count <= JOBS * 3 // 4 and _is_ordinary(
-            extent, method, max(x.depth for x in layouts)
-        )
+        few = count <= JOBS * 3 // 4  # a transposed block may be cut a little finer
+        return few and _is_ordinary(extent, method, max(x.depth for x in layouts))
 
     def run(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
         """False, with nothing written, if the guard wants anything else of this data."""
@@ -122,10 +120,8 @@ class DirectCall:
 
     def _load(self, load: Load) -> None:
         panel, upload = load.resident.panel, load.scratch[0]
-        rows, transposed = (
-            load.tile.columns if load.of_b else load.tile.rows,
-            not panel.layout.rows_first,
-        )
+        rows = load.tile.columns if load.of_b else load.tile.rows
+        transposed = not panel.layout.rows_first
         lines, entries = (load.step, rows) if transposed else (rows, load.step)
         for first, staged in self._staged(len(lines), len(entries), up=True):
             spans = as_slice(lines[first : first + staged.shape[1]]), as_slice(entries)
@@ -147,9 +143,8 @@ class DirectCall:
         tile, (slot,) = store.target.tile, store.target.slots.values()
         for first, staged in self._staged(len(tile.rows), len(tile.columns), up=False):
             rows = as_slice(tile.rows[first : first + staged.shape[1]])
-            self._unpacks.append(
-                (len(self._commands), (None, rows, as_slice(tile.columns)), staged)
-            )
+            index = np.newaxis, rows, as_slice(tile.columns)
+            self._unpacks.append((len(self._commands), index, staged))
             copy = partial(_copy, staged, slot.buffer, src_offset=first * staged[0, 0].nbytes)
             self._add(_DOWN, copy, (slot,))
 

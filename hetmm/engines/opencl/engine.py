@@ -59,11 +59,8 @@ class OpenCLEngine:
 
     def is_warm(self, work: Work) -> bool:
         for part, blocking in work.lane.blockings.items():
-            if (
-                work.products[part].sink.dtype,
-                blocking.kernel,
-                blocking.levels,
-            ) not in self._methods:
+            dtype = work.products[part].sink.dtype
+            if (dtype, blocking.kernel, blocking.levels) not in self._methods:
                 return False
         return self._state is not None and self._state.sound
 
@@ -160,9 +157,8 @@ class OpenCLEngine:
             passes = Passes(context, dtype, winograd=levels > 0)
             flushes = self._device.flushes_subnormals and real == np.float32
             least = float(np.finfo(real).smallest_normal) if flushes else 0.0
-            self._methods[dtype, name, levels] = Method(
-                dtype, kernel, levels, guard, fallback, passes, least
-            )
+            method = Method(dtype, kernel, levels, guard, fallback, passes, least)
+            self._methods[dtype, name, levels] = method
         return self._methods[dtype, name, levels]
 
     def _kernel(

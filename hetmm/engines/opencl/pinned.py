@@ -69,10 +69,9 @@ class Ring:
     def at_least(self, size_bytes: int) -> np.ndarray:
         """A chunk that is still on its way keeps the old memory alive."""
         if len(self.memory) < size_bytes:
-            rounded = min(
-                1 << (max(size_bytes, _LEAST_RING_BYTES) - 1).bit_length(), self._most_bytes
-            )
-            self.memory = allocate(self._context, round_up(max(rounded, size_bytes), _PAGE_BYTES))
+            power_of_two = 1 << (max(size_bytes, _LEAST_RING_BYTES) - 1).bit_length()
+            wanted = max(min(power_of_two, self._most_bytes), size_bytes)
+            self.memory = allocate(self._context, round_up(wanted, _PAGE_BYTES))
         return self.memory
 
     def free_oldest(self) -> None:

@@ -30,11 +30,7 @@ class Passes:
             self._combine = EntryPoint(program, "combine", _WINOGRAD_TYPES)
 
     def expand(
-        self,
-        blocks: cl.Buffer,
-        operands: cl.Buffer,
-        layout: Layout,
-        of_b: bool,
+        self, blocks: cl.Buffer, operands: cl.Buffer, layout: Layout, of_b: bool
     ) -> tuple[Layout, Launch]:
         """Make the seven operands of each block, which lie as it did."""
         rows, reals = layout.rows // self._reals, self._reals
@@ -49,11 +45,7 @@ class Passes:
         return layout._replace(items=7 * layout.items, rows=rows, depth=depth), launch
 
     def combine(
-        self,
-        products: cl.Buffer,
-        tiles: cl.Buffer,
-        shape: tuple[int, int, int],
-        add: bool,
+        self, products: cl.Buffer, tiles: cl.Buffer, shape: tuple[int, int, int], add: bool
     ) -> Launch:
         """From Winograd's seven products. A complex entry is still 2 × 2 reals."""
         (count, rows, columns), reals = shape, self._reals
@@ -62,11 +54,7 @@ class Passes:
         return Launch(self._combine, count * half[0] * half[1], products, tiles, *sizes, add)
 
     def fold(
-        self,
-        products: cl.Buffer,
-        tiles: cl.Buffer,
-        shape: tuple[int, int, int],
-        add: bool,
+        self, products: cl.Buffer, tiles: cl.Buffer, shape: tuple[int, int, int], add: bool
     ) -> Launch:
         """From the four real products of each complex entry. No step sums into its target."""
         entries = shape[0] * shape[1] * shape[2]

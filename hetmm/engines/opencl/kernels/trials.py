@@ -119,10 +119,8 @@ def _product_twice(
     shape = left.layout.items, left.layout.rows, right.layout.rows
     result = np.full(shape, np.nan, operands[0].dtype)
     tile = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=result)
-    run(
-        queue,
-        (kernel.multiply(left, right, tile, accumulate=x, upper=False) for x in (False, True)),
-    )
+    twice = (kernel.multiply(left, right, tile, accumulate=x, upper=False) for x in (False, True))
+    run(queue, twice)
     cl.enqueue_copy(queue, result, tile)
     return result
 
