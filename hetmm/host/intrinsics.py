@@ -5,6 +5,7 @@ All of them take plain integer addresses.
 
 from __future__ import annotations
 
+import functools
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -44,13 +45,23 @@ def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
-def _atomic(operation: str) -> Any:
-    @intrinsic
-    def update(_context: Any, address: Any, value: Any) -> Any:
-        def emit(builder: Any, address: Any, value: Any) -> Any:
-            return builder.atomic_rmw(operation, _at(builder, address, _I64), value, "seq_cst")
+def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, *values)`. Its callers give only the values."""
 
-        return _typed(types.int64, 2, emit)
+    def define(emit: Callable[..., Any]) -> Any:
+        @functools.wraps(emit)  # numba reads the signature, less its first parameter
+        def typed(_context: Any, *arguments: Any) -> Any:
+            return _typed(result, len(arguments), emit)
+
+        return intrinsic(typed)
+
+    return define
+
+
+def _atomic(operation: str) -> Any:
+    @_operation(types.int64)
+    def update(builder: Any, address: Any, value: Any) -> Any:
+        return builder.atomic_rmw(operation, _at(builder, address, _I64), value, "seq_cst")
 
     return update
 
@@ -62,101 +73,68 @@ atomic_min = _atomic("min")
 atomic_max = _atomic("max")
 
 
-@intrinsic
-def atomic_load(_context: Any, address: Any) -> Any:
-    def emit(builder: Any, address: Any) -> Any:
-        return builder.load_atomic(_at(builder, address, _I64), "seq_cst", 8)
-
-    return _typed(types.int64, 1, emit)
+@_operation(types.int64)
+def atomic_load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_at(builder, address, _I64), "seq_cst", 8)
 
 
-@intrinsic
-def int64_pointer(_context: Any, address: Any) -> Any:
-    return _typed(types.CPointer(types.int64), 1, lambda builder, value: _at(builder, value, _I64))
+@_operation(types.CPointer(types.int64))
+def int64_pointer(builder: Any, address: Any) -> Any:
+    return _at(builder, address, _I64)
 
 
-@intrinsic
-def load_word(_context: Any, address: Any) -> Any:
-    def emit(builder: Any, address: Any) -> Any:
-        return builder.zext(builder.load(_at(builder, address, _I32)), _I64)
-
-    return _typed(types.int64, 1, emit)
+@_operation(types.int64)
+def load_word(builder: Any, address: Any) -> Any:
+    return builder.zext(builder.load(_at(builder, address, _I32)), _I64)
 
 
-@intrinsic
-def store_word(_context: Any, address: Any, word: Any) -> Any:
-    def emit(builder: Any, address: Any, word: Any) -> None:
-        builder.store(builder.trunc(word, _I32), _at(builder, address, _I32))
-
-    return _typed(types.void, 2, emit)
+@_operation(types.void)
+def store_word(builder: Any, address: Any, word: Any) -> None:
+    builder.store(builder.trunc(word, _I32), _at(builder, address, _I32))
 
 
-@intrinsic
-def touch(_context: Any, address: Any) -> Any:
+@_operation(types.void)
+def touch(builder: Any, address: Any) -> None:
     """Write to a word without changing it, even while another thread stores to it."""
-
-    def emit(builder: Any, address: Any) -> None:
-        builder.cmpxchg(_at(builder, address, _I32), _I32(0), _I32(0), "monotonic")
-
-    return _typed(types.void, 1, emit)
+    builder.cmpxchg(_at(builder, address, _I32), _I32(0), _I32(0), "monotonic")
 
 
-@intrinsic
-def finish_stores(_context: Any) -> Any:
+@_operation(types.void)
+def finish_stores(builder: Any) -> None:
     """Make this thread's streaming stores visible to other cores and to devices."""
-
-    def emit(builder: Any) -> None:
-        if _is_x86():
-            _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
-        else:
-            builder.fence("seq_cst")
-
-    return _typed(types.void, 0, emit)
+    if _is_x86():
+        _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        builder.fence("seq_cst")
 
 
-@intrinsic
-def pause(_context: Any) -> Any:
+@_operation(types.void)
+def pause(builder: Any) -> None:
     """Wait a fraction of a microsecond, and keep the core."""
-
-    def emit(builder: Any) -> None:
-        for _ in range(8 if _is_x86() else 0):
-            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-    return _typed(types.void, 0, emit)
+    for _ in range(8 if _is_x86() else 0):
+        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-@intrinsic
-def give_way(_context: Any, yield_function: Any) -> Any:
+@_operation(types.void)
+def give_way(builder: Any, yield_function: Any) -> None:
     """Let any thread that shares this core run.
 
     That thread may hold the very piece being waited for, and a time slice lasts milliseconds.
     """
-
-    def emit(builder: Any, yield_function: Any) -> None:
-        builder.call(_at(builder, yield_function, ir.FunctionType(_I32, [])), [])
-
-    return _typed(types.void, 1, emit)
+    builder.call(_at(builder, yield_function, ir.FunctionType(_I32, [])), [])
 
 
-@intrinsic
-def cycles(_context: Any) -> Any:
+@_operation(types.int64)
+def cycles(builder: Any) -> Any:
     """A clock of about 2 GHz. Only x86 lets every program read one: elsewhere it stands at 0."""
-
-    def emit(builder: Any) -> Any:
-        return _call(builder, "llvm.readcyclecounter", _I64) if _is_x86() else _I64(0)
-
-    return _typed(types.int64, 0, emit)
+    return _call(builder, "llvm.readcyclecounter", _I64) if _is_x86() else _I64(0)
 
 
-@intrinsic
-def call_with_lock(_context: Any, function: Any, lock: Any) -> Any:
+@_operation(types.void)
+def call_with_lock(builder: Any, function: Any, lock: Any) -> None:
     """Call `PyThread_acquire_lock` (waiting) or `PyThread_release_lock`. Neither needs the GIL."""
-
-    def emit(builder: Any, function: Any, lock: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_I64, _I32])
-        builder.call(_at(builder, function, kind), [lock, _I32(1)])
-
-    return _typed(types.void, 2, emit)
+    kind = ir.FunctionType(ir.VoidType(), [_I64, _I32])
+    builder.call(_at(builder, function, kind), [lock, _I32(1)])
 
 
 def _vector_loop(*, store: bool) -> Any:
