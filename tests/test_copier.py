@@ -36,7 +36,8 @@ def test_a_copy_fills_its_target_and_nothing_around_it(channel, dtype, width):
         np.random.default_rng(0).standard_normal((3, 9, width + 5)).astype(dtype)[:, ::-2, 3:-2]
     )
     around = np.full((3, 7, width + 2), np.nan, dtype)
-    channel.copy(around[:, 1:-1, 1:-1], source)
+    channel.start_copy(around[:, 1:-1, 1:-1], source)
+    channel.finish(channel.last)
     np.testing.assert_array_equal(around[:, 1:-1, 1:-1], source)
     assert np.isnan(around).sum() == around.size - source.size
 

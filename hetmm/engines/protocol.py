@@ -38,12 +38,10 @@ class Meter:
         if self.on_flops:
             self.on_flops(flops)
 
-    def spent(
-        self, activity: str, start: float, stop: float | None = None, shared_seconds: float = 0
-    ) -> None:
-        """Record an interval, up to now by default. `shared_seconds` of it were counted already."""
+    def spent(self, activity: str, start: float, stop: float | None = None) -> None:
+        """Record an interval, up to now by default."""
         stop = time.perf_counter() if stop is None else stop
-        self.seconds[activity] += stop - start - shared_seconds
+        self.seconds[activity] += stop - start
         if self.intervals is not None:
             self.intervals.append((start, stop, activity))
 

@@ -34,11 +34,9 @@ class Copier:
     def __init__(self, workers: Workers | None = None) -> None:
         self._workers = workers
 
-    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+    def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        """A `Channel` may return from this before the copy is done."""
         self.apply(_convert, target, source)
-
-    start_copy = copy
-    """A `Channel` may return from this before the copy is done."""
 
     def apply(self, step: Callable[..., None], target: np.ndarray, source: np.ndarray) -> None:
         """Call `step(target, source)` on matching bands of the two."""
@@ -124,10 +122,6 @@ class Channel(Copier):
     def last(self) -> int:
         """The number of the latest job."""
         return self._cells[0, table.POSTED] - 1
-
-    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
-        self.start_copy(target, source)
-        self.finish(self.last)
 
     def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
         if _suits_loops(target, source):
