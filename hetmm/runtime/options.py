@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -16,31 +16,6 @@ from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
 
 PRECISIONS = ("highest", "high")
-
-
-@dataclass(frozen=True)
-class Options:
-    devices: tuple[int, ...] | None
-    use_cpu: bool
-    memory_limit: int | Mapping[int, int] | None
-    k0: int | None
-    k1: int | None
-    recursion_point: int | None
-    precision: str
-    tensor_cores: bool
-    winograd: int | str
-    deterministic: bool
-    profile: Profile | None
-    progress: bool | Callable[[int, int], object]
-    trace: Path | None
-
-    @classmethod
-    def checked(cls, **given: Any) -> Options:
-        return cls(**{name: _CHECKS[name](value, name) for name, value in given.items()})
-
-    def limit_for(self, index: int) -> int | None:
-        limit = self.memory_limit
-        return limit.get(index) if isinstance(limit, Mapping) else limit
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
@@ -123,18 +98,33 @@ def _trace(value: Any, name: str) -> Path | None:
     return path
 
 
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "devices": _devices,
-    "use_cpu": _flag,
-    "memory_limit": _memory_limit,
-    "k0": _threshold,
-    "k1": _threshold,
-    "recursion_point": _threshold,
-    "precision": precision,
-    "tensor_cores": _flag,
-    "winograd": _winograd,
-    "deterministic": _flag,
-    "profile": _profile,
-    "progress": _progress,
-    "trace": _trace,
+@dataclass(frozen=True)
+class Options:
+    """Each field names the function that checks and converts what was given for it."""
+
+    devices: Annotated[tuple[int, ...] | None, _devices]
+    use_cpu: Annotated[bool, _flag]
+    memory_limit: Annotated[int | Mapping[int, int] | None, _memory_limit]
+    k0: Annotated[int | None, _threshold]
+    k1: Annotated[int | None, _threshold]
+    recursion_point: Annotated[int | None, _threshold]
+    precision: Annotated[str, precision]
+    tensor_cores: Annotated[bool, _flag]
+    winograd: Annotated[int | str, _winograd]
+    deterministic: Annotated[bool, _flag]
+    profile: Annotated[Profile | None, _profile]
+    progress: Annotated[bool | Callable[[int, int], object], _progress]
+    trace: Annotated[Path | None, _trace]
+
+    @classmethod
+    def checked(cls, **given: Any) -> Options:
+        return cls(**{name: _CHECKS[name](value, name) for name, value in given.items()})
+
+    def limit_for(self, index: int) -> int | None:
+        limit = self.memory_limit
+        return limit.get(index) if isinstance(limit, Mapping) else limit
+
+
+_CHECKS = {
+    name: get_args(hint)[1] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
