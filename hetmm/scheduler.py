@@ -13,7 +13,7 @@ import numpy.typing as npt
 from numpy import matmul as numpy_matmul
 
 from hetmm.engines import hardware
-from hetmm.operands import arguments, delegation
+from hetmm.operands import arguments, delegation, frames
 from hetmm.operands.call import Call
 from hetmm.operands.delegation import plain_flops, plain_gemm
 from hetmm.operands.kept import Kept
@@ -87,8 +87,11 @@ class Scheduler:
             out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
             a = np.asarray(a) if type(a) in (list, tuple) else a
             b = np.asarray(b) if type(b) in (list, tuple) else b
+            if out is None and frames.are_numeric(a, b):
+                left, right = frames.values(a, b)
+                return frames.labelled(self.matmul(left, right, precision=precision), a, b)
             if not delegation.suits_numpy(a, b, out, rule):
-                call = Call(a, b, out, empty=session.engines.empty)
+                call = Call(a, b, out, None, session.engines.empty, session.scratch_bytes)
                 session.perform(call, precision, start)
                 return out if out is not None else arguments.wrap(call.result, (a, b))
             result, flops = delegation.hand_over(a, b, out)
@@ -120,7 +123,8 @@ class Scheduler:
             and precision in _VALID_PRECISIONS
             and plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
         ):
-            session.perform(Call(a, b, c, (alpha, beta)), session.precision(precision), start)
+            call = Call(a, b, c, (alpha, beta), scratch_bytes=session.scratch_bytes)
+            session.perform(call, session.precision(precision), start)
             return c
         seconds = perf_counter() - start
         session.recorder.last.call = seconds, flops

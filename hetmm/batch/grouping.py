@@ -11,9 +11,12 @@ import numpy as np
 from hetmm.batch.queued import Queued
 from hetmm.operands.arguments import summed_in
 from hetmm.operands.call import Product
+from hetmm.operands.overlap import files_mapped_twice
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import ListStack
 from hetmm.planning.shapes import Problem, Side
+
+_PAST_ALL_ADDRESSES = 1 << 63
 
 _MANY = 4
 """An operand of this many products is worth a launch of its own, to be uploaded only once."""
@@ -72,11 +75,23 @@ class Group:
 def waves(products: Sequence[Queued]) -> list[list[Queued]]:
     """Running the waves in turn, each in any order, equals running the products in order.
 
-    Arrays whose spans of memory overlap, directly or through others, count as one place.
+    Arrays whose spans of memory overlap, directly or through others, count as one place. So
+    do all the views of a file that is mapped twice.
     """
     if not products:
         return []
     spans = np.array([footing[:2] for each in products for footing in each.footings], np.uint64)
+    mapped = {
+        3 * index + role: mapping
+        for index, each in enumerate(products)
+        for role, mapping in enumerate(each.mappings)
+        if mapping is not None
+    }
+    files = enumerate(files_mapped_twice(mapped.values()), _PAST_ALL_ADDRESSES)
+    homes = {key: home for home, keys in files for key in keys}
+    for row, mapping in mapped.items():
+        if home := homes.get(id(mapping)):
+            spans[row] = home, home + 1
     order = np.argsort(spans[:, 0], kind="stable")
     starts, reach = spans[order, 0], np.maximum.accumulate(spans[order, 1])
     places = np.empty(len(spans), int)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetmm.operands import arguments, delegation
+from hetmm.operands import arguments, delegation, frames
 from hetmm.operands.arguments import Argument
+from hetmm.operands.overlap import may_overlap
+from hetmm.operands.storage import Mapping, mapping_of
 
 
 class Footing(NamedTuple):
@@ -30,15 +32,19 @@ class Queued(NamedTuple):
     dtype: np.dtype
     kind: Hashable | None
     """Products of one kind can form a stack. None for one that needs all of `matmul`'s rules."""
+    mappings: tuple[Mapping | None, ...]
+    """The maps of files behind the three, or nothing if there are none."""
 
 
 def checked(a: Any, b: Any, out: Any) -> Queued:
     """Raises what `matmul` would."""
+    if not (type(a) is type(b) is np.ndarray) and frames.are_numeric(a, b):
+        a, b = frames.values(a, b)
     (a, left), (b, right) = _operand(a), _operand(b)
     if out is not None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be an ndarray, not {type(out).__name__}")
-        arguments.check_output(out, "out")
+        arguments.taken_output(out, "out")
     given = (None, None) if out is None else (out.shape, out.dtype)
     shape, dtype, regular = _rules(left.shape, left.dtype, right.shape, right.dtype, *given)
     out = np.empty(shape, dtype) if out is None else out
@@ -46,9 +52,16 @@ def checked(a: Any, b: Any, out: Any) -> Queued:
 
     mirrored = first.start == second.start and first.strides == second.strides[::-1]
     overwrites = any(x.start < result.stop and result.start < x.stop for x in (first, second))
+    mappings: tuple[Mapping | None, ...] = ()
+    if not (left.base is right.base is out.base is None):
+        mappings = mapping_of(left), mapping_of(right), mapping_of(out)
+        if mappings[2] is not None:
+            overwrites = overwrites or may_overlap(out, left) or may_overlap(out, right)
+        elif mappings[0] is mappings[1] is None:
+            mappings = ()
     stacks = regular and a is left and b is right and not (mirrored or overwrites)
     kind = (a.shape, b.shape, a.dtype, b.dtype) if stacks else None
-    return Queued(a, b, out, footings, dtype, kind)
+    return Queued(a, b, out, footings, dtype, kind, mappings)
 
 
 def _operand(value: Any) -> tuple[Any, np.ndarray]:

@@ -17,7 +17,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from hetmm.dask import pacing, worker
+from hetmm.dask import operands, pacing, worker
 from hetmm.operands.arguments import check_shapes, result_dtype
 
 FEWEST_CHAINS = 16
@@ -33,7 +33,7 @@ def matmul(a: Any, b: Any, **scheduler_options: Any) -> da.Array:
         c.to_zarr("c.zarr")
     """
     recipe = worker.Recipe.checked(scheduler_options)
-    a, b = da.asarray(a), da.asarray(b)
+    a, b = operands.lazy(a), operands.lazy(b)
     if any(map(math.isnan, (*a.shape, *b.shape))):
         raise ValueError("the sizes of some chunks are unknown: call compute_chunk_sizes() first")
     check_shapes(a.shape, b.shape, out=None)

@@ -9,8 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetmm.operands import arrays
 from hetmm.operands.kept import Kept, Lease
-from hetmm.operands.stores import is_store
+from hetmm.operands.stores import Store, is_store
+
+
+def taken(value: Any, probe: bool = True) -> np.ndarray | Store:
+    """The one way in for an operand: it becomes a plain array, or a store that is only sliced."""
+    if type(value) is np.ndarray or isinstance(value, Store):
+        return value
+    if is_store(value) and not (hasattr(type(value), "nnz") or arrays.exports_memory(value)):
+        return Store(value, probe)
+    return arrays.dense(value)
 
 
 class Argument:
@@ -18,11 +28,21 @@ class Argument:
 
     __slots__ = ("array", "data", "dtype", "lease", "shape", "transposed")
 
-    def __init__(self, value: Any, transposed: bool = False, lease: Lease | None = None) -> None:
-        if type(value) is not np.ndarray:
-            if isinstance(value, Kept):
-                value, transposed, lease = value.contents()
-            value = value if is_store(value) else np.asarray(value)
+    def __init__(self, value: Any, probe: bool = True) -> None:
+        """Without `probe`, nothing is read from a store, and its declared type is believed."""
+        if isinstance(value, Kept):
+            self._hold(*value.contents())
+        else:
+            self._hold(taken(value, probe), False, None)
+
+    @classmethod
+    def of(cls, data: Any, transposed: bool = False, lease: Lease | None = None) -> Argument:
+        """Of data that has been taken already."""
+        argument = cls.__new__(cls)
+        argument._hold(data, transposed, lease)
+        return argument
+
+    def _hold(self, value: Any, transposed: bool, lease: Lease | None) -> None:
         self.data, self.transposed, self.lease = value, transposed, lease
         self.array: np.ndarray | None = value if type(value) is np.ndarray else None
         self.shape: tuple[int, ...] = tuple(value.shape)
@@ -33,7 +53,7 @@ class Argument:
 
     @property
     def T(self) -> Argument:
-        return Argument(self.data, not self.transposed, self.lease)
+        return Argument.of(self.data, not self.transposed, self.lease)
 
 
 class Shapes(NamedTuple):
@@ -75,11 +95,20 @@ def check_shapes(a: tuple[int, ...], b: tuple[int, ...], out: tuple[int, ...] | 
     return Shapes(batch, a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1, k, (*batch, *core))
 
 
-def check_output(out: Any, name: str) -> None:
-    if not (isinstance(out, np.ndarray) or (is_store(out) and hasattr(out, "__setitem__"))):
+def taken_output(out: Any, name: str, read: bool = False) -> np.ndarray | Store:
+    """Where to write. `gemm`'s "c" may be any memory, but NumPy refuses such an "out"."""
+    sliced = is_store(out, "__setitem__")
+    view = arrays.own_memory(out) if sliced or name == "c" or isinstance(out, np.ndarray) else None
+    if view is not None:
+        if not view.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+        return arrays.dense(out) if read else view
+    if not sliced:
         raise TypeError(f"{name} must be an array, not {type(out).__name__}")
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise ValueError(f"{name} is read-only")
+    if read and not is_store(out):
+        raise TypeError(f"beta must be 0, since a {type(out).__name__} cannot be read")
+    # A result may be write-only, so it is not probed unless it says that it is packed.
+    return Store(out, probe=read or hasattr(out, "scale_factor") or hasattr(out, "add_offset"))
 
 
 def padded_output(out: Any, a: tuple[int, ...], b: tuple[int, ...]) -> Any:
@@ -137,8 +166,11 @@ def wrap(result: np.ndarray, operands: tuple[Any, Any]) -> Any:
     context = (np.matmul, operands, 0)
     try:
         return winner.__array_wrap__(result, context, result.ndim == 0)
-    except TypeError:  # the signature before NumPy 2
-        return winner.__array_wrap__(result, context)
+    except TypeError:  # NumPy tries the older signatures too
+        try:
+            return winner.__array_wrap__(result, context)
+        except TypeError:
+            return winner.__array_wrap__(result)
 
 
 def _priority(operand: Any) -> tuple[float, bool]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
-import tempfile
+import numbers
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ import numpy as np
 
 from hetmm.operands import arguments, overlap, stores
 from hetmm.operands.arguments import Argument, summed_in
+from hetmm.operands.chunks import Chunked, temporary
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import ArrayStack, Source, source_of, suits_blas
+from hetmm.operands.storage import mapping_of
+from hetmm.planning.machine import BLAS_SCRATCH_BYTES
 from hetmm.planning.shapes import Problem, Side
 
 _WORTH_A_TILE = 256 * 256  # entries: copying fewer costs less than a tile of their own
@@ -53,12 +56,16 @@ class Call:
         c: Any,
         scalars: tuple[Any, Any] | None = None,
         empty: Callable[..., np.ndarray] = np.empty,
+        scratch_bytes: int = BLAS_SCRATCH_BYTES,
     ) -> None:
         """With alpha and beta the rules are `gemm`'s. Otherwise `c` is `out`, and may be None."""
-        left, right = Argument(a), Argument(b)
+        probe = not (scalars and _is_zero(scalars[0]))
+        left = Argument(a, probe)
+        right = left if b is a else Argument(b, probe)
         self._alpha, self._beta, self._fresh = 1, 0, c is None and not scalars
         if not self._fresh:
-            arguments.check_output(c, "c" if scalars else "out")
+            read = scalars is not None and not _is_zero(scalars[1])
+            c = arguments.taken_output(c, "c" if scalars else "out", read)
         if scalars:
             self._dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
         elif self._fresh:
@@ -73,16 +80,25 @@ class Call:
         if scalars:
             self._alpha = arguments.check_scalar(scalars[0], "alpha", summed_in(self._dtype))
             self._beta = arguments.check_scalar(scalars[1], "beta", summed_in(self._dtype))
-        self.result = empty(self.shapes.result, self._dtype) if self._fresh else c
+        self.result: Any = empty(self.shapes.result, self._dtype) if self._fresh else c
+        self._operands = left.data, right.data
+
+        result = Argument.of(self.result)
+        if left.array is None or right.array is None or result.array is None:
+            chunked = _chunked(left, scratch_bytes)
+            if left.array is None is right.array and right.data.given is left.data.given:
+                right = Argument.of(chunked.data, right.transposed, right.lease)
+            else:
+                right = _chunked(right, scratch_bytes)
+            left, result = chunked, _chunked(result, scratch_bytes)
 
         axes: tuple[int, ...] = ()  # those that C lacks because A or B is a vector
         if len(left.shape) == 1:
-            left, axes = Argument(stores.with_axes(left.data, (-2,))), (-2,)
+            left, axes = Argument.of(stores.with_axes(left.data, (-2,))), (-2,)
         if len(right.shape) == 1:
-            right, axes = Argument(stores.with_axes(right.data, (-1,))), (*axes, -1)
-        self._a, self._b, self._c = left, right, Argument(self.result)
-        if axes:
-            self._c = Argument(stores.with_axes(self._c.data, axes))
+            right, axes = Argument.of(stores.with_axes(right.data, (-1,))), (*axes, -1)
+        self._a, self._b = left, right
+        self._c = Argument.of(stores.with_axes(result.data, axes)) if axes else result
         # Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one.
         self._turn = threading.Lock()
 
@@ -93,10 +109,8 @@ class Call:
             return
         if self.shapes.k == 0 or self._alpha == 0:
             self._pour(np.broadcast_to(np.zeros((), dtype), c.shape), 1)
-        elif not self._fresh and (
-            overlap.may_overlap(c.data, self._a.data) or overlap.may_overlap(c.data, self._b.data)
-        ):
-            apart = _temporary(c.shape, dtype, on_disk=not _in_memory(c.data))
+        elif not self._fresh and any(overlap.may_overlap(self.result, x) for x in self._operands):
+            apart = temporary(c.shape, dtype, on_disk=not _in_memory(c.data))
             multiply(self._product(Argument(apart), dtype, 1, 0, precision))
             self._pour(apart, self._alpha)
         else:
@@ -113,6 +127,8 @@ class Call:
     ) -> Product:
         left, right, batch, turn = self._a, self._b.T, self.shapes.batch, self._turn
         fresh = c.array if self._fresh else None
+        if math.prod(batch) > 1 and (flat := _flattened(left, right, c)):
+            (left, right, c), batch = flat, ()
         if c.array is not None and _by_columns(c.array):  # tiles come back by rows
             left, right, c = right, left, c.T
         sink = Sink(source_of(c, batch, turn, "c"), summed_in(rounded), rounded, alpha, beta)
@@ -149,6 +165,43 @@ class Call:
         return Product(problem, first, second, sink, None if kept else key, fresh, turn)
 
 
+def _is_zero(scalar: Any) -> bool:
+    """False for what is no number, which is refused later."""
+    number = isinstance(scalar, (numbers.Number, np.bool_, np.ndarray))
+    return bool(number and np.ndim(scalar) == 0 and scalar == 0)
+
+
+def _chunked(argument: Argument, limit_bytes: int) -> Argument:
+    if argument.array is not None:
+        return argument
+    return Argument.of(Chunked(argument.data, limit_bytes), argument.transposed, argument.lease)
+
+
+def _flattened(
+    left: Argument, right: Argument, c: Argument
+) -> tuple[Argument, Argument, Argument] | None:
+    """A stack times one matrix as a single product, if the stack's rows and C's line up."""
+    for stack, single, result in (left, right, c), (right, left, c.T):
+        lone = len(single.shape) == 2 or (single.array is not None and not _side(single).stacked)
+        if lone and stack.shape[:-1] == result.shape[:-1]:
+            rows, target = _all_rows(stack), _all_rows(result)
+            if rows and target and (matrix := _all_rows(single)):
+                return rows, matrix, target
+    return None
+
+
+def _all_rows(stack: Argument) -> Argument | None:
+    """The rows of all its matrices as one matrix, if that needs no copy."""
+    if len(stack.shape) == 2:
+        return stack
+    if (array := stack.array) is None:
+        return None
+    axes = [axis for axis in zip(array.shape[:-1], array.strides, strict=False) if axis[0] > 1]
+    if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(axes)):
+        return None
+    return Argument(array.reshape(-1, array.shape[-1]))
+
+
 def _side(operand: Argument) -> Side:
     return Side(stacked=math.prod(operand.shape[:-2]) > 1, kept=operand.lease is not None)
 
@@ -164,14 +217,4 @@ def _by_columns(array: np.ndarray) -> bool:
 
 
 def _in_memory(c: Any) -> bool:
-    return isinstance(c, np.ndarray) and overlap.mapping_of(c) is None
-
-
-def _temporary(shape: tuple[int, ...], dtype: np.dtype, on_disk: bool) -> np.ndarray:
-    """Room for a product whose C overlaps an operand. If C is in a file, it may not fit in RAM."""
-    if not on_disk or dtype.hasobject:
-        return np.empty(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a SIGBUS later
-            os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
-        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+    return isinstance(c, np.ndarray) and mapping_of(c) is None

@@ -10,8 +10,9 @@ from numpy import matmul, ndarray  # `np.name` is slow, as NumPy has a `__getatt
 
 from hetmm.operands.arguments import Argument
 from hetmm.operands.kept import Kept
-from hetmm.operands.overlap import mapping_of, may_overlap
+from hetmm.operands.overlap import may_overlap
 from hetmm.operands.sources import suits_blas
+from hetmm.operands.storage import mapping_of
 
 FLOPS_PER_TERM = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
 """Of the types that BLAS has."""

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from hetmm.operands.arguments import Argument
 from hetmm.operands.kept import Lease
+from hetmm.operands.stores import Box, shape_of
 from hetmm.planning.shapes import as_slice
 
 
@@ -131,39 +132,57 @@ class SlicedStack(Source):
         self.repeats = math.prod(self._own_batch) == 1
 
     def place(self, items: range) -> Hashable:
-        return tuple(self._indices(items))
+        return self._numbers(items).tobytes()
 
     def read(self, items: range, rows: range, columns: range) -> np.ndarray:
         spans = (columns, rows) if self._transposed else (rows, columns)
-        matrices = [self._read_one(index, *spans) for index in self._indices(items)]
-        block = matrices[0][np.newaxis] if len(matrices) == 1 else np.stack(matrices)
+        wanted = self._numbers(items)
+        numbers, order = np.unique(wanted, return_inverse=True)
+        parts = []
+        for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
+            for box in _boxes(int(run[0]), int(run[-1]) + 1, self._own_batch):
+                with self._turn:
+                    part = self._store[(*box, *map(as_slice, spans))]
+                parts.append(part.reshape(-1, *part.shape[-2:]))
+        block = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        block = block if np.array_equal(numbers, wanted) else block[order]
         return block.swapaxes(1, 2) if self._transposed else block
 
     def write(self, items: range, rows: range, columns: range, block: np.ndarray) -> None:
+        if len(block) < len(items):
+            block = block.repeat(len(items), axis=0)
         if self._transposed:
             rows, columns, block = columns, rows, block.swapaxes(1, 2)
-        for index, matrix in zip(self._indices(items), block, strict=True):
+        for box in _boxes(items.start, items.stop, self._own_batch):
+            part, block = np.split(block, [math.prod(shape_of(box))])
+            whole = (*box, as_slice(rows), as_slice(columns))
             with self._turn:
-                self._store[(*index, as_slice(rows), as_slice(columns))] = matrix
+                self._store[whole] = part.reshape(shape_of(whole))
 
-    def _read_one(self, index: tuple[int, ...], rows: range, columns: range) -> np.ndarray:
-        with self._turn:
-            matrix = np.asarray(self._store[(*index, as_slice(rows), as_slice(columns))])
-        if matrix.shape != (len(rows), len(columns)):
-            raise TypeError(
-                f"a {len(rows)} × {len(columns)} slice of {type(self._store).__name__} converts to "
-                f"an array of shape {matrix.shape}: pass a dense array"
-            )
-        return matrix
-
-    def _indices(self, items: range) -> Iterator[tuple[int, ...]]:
-        own = self._own_batch
+    def _numbers(self, items: range) -> np.ndarray:
+        """Where the items are in the store's own flattened stack, which may be broadcast."""
         if self.repeats:
-            yield (0,) * len(own)
-            return
-        for item in items:
-            index = np.unravel_index(item, self._batch)[-len(own) :]
-            yield tuple(int(i) % length for i, length in zip(index, own, strict=True))
+            return np.zeros(1, np.intp)
+        index = np.unravel_index(np.arange(items.start, items.stop), self._batch)
+        own = index[-len(self._own_batch) :]
+        return np.asarray(np.ravel_multi_index(own, self._own_batch, mode="wrap"))
+
+
+def _boxes(start: int, stop: int, shape: tuple[int, ...]) -> Iterator[Box]:
+    """The fewest boxes that cover a span of a flattened stack, in order."""
+    if not shape:
+        yield ()
+        return
+    size = math.prod(shape[1:])
+    while start < stop:
+        outer, inner = divmod(start, size)
+        if not inner and (count := (stop - start) // size):
+            yield slice(outer, outer + count), *(slice(0, n) for n in shape[1:])
+            start += count * size
+        else:
+            end = min(size, inner + stop - start)
+            yield from ((slice(outer, outer + 1), *box) for box in _boxes(inner, end, shape[1:]))
+            start += end - inner
 
 
 class ListStack(Source):

@@ -1,0 +1,52 @@
+"""Other libraries' arrays in memory, seen as NumPy's."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series))
+
+
+def exports_memory(value: Any) -> bool:
+    """Whether it offers its entries by DLPack, the array interface or the buffer protocol."""
+    if hasattr(type(value), "__dlpack__") or hasattr(value, "__array_interface__"):
+        return True
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
+def dense(value: Any) -> np.ndarray:
+    """A plain array, with no copy if none is needed. What would lose its meaning is refused."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value
+    if hasattr(kind, "nnz"):
+        raise TypeError(f"cannot multiply a sparse {kind.__name__}: pass a dense array")
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"cannot multiply a {kind.__name__} that has masked entries: "
+            "give them a value, as numpy.ma.filled does"
+        )
+    # `__array__` comes first, so that a library refuses here what it refuses to NumPy.
+    if hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def own_memory(value: Any) -> np.ndarray | None:
+    """A view through which to write to `value`, or None if it would only hand out copies."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if isinstance(value, np.generic) or not exports_memory(value):
+        return None
+    view = dense(value)
+    return view if not view.size or np.may_share_memory(view, dense(value)) else None

@@ -1,0 +1,220 @@
+"""Operands as users hold them: other libraries' arrays, tables, and packed or masked stores."""
+
+import array
+import pickle
+
+import numpy as np
+import pytest
+from numerics import assert_identical
+from routes import route_fixture, total
+from support import needed, whole_numbers
+
+import hetmm
+from hetmm.batch import Batch
+
+route = route_fixture(("blas", "staged"))
+
+A, B = whole_numbers((12, 9), seed=1), whole_numbers((9, 7), seed=2)
+
+
+class Capsule:
+    """DLPack and nothing else."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __dlpack__(self, **options):
+        return self.values.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.values.__dlpack_device__()
+
+
+class Tensor(Capsule):
+    """What NumPy sees of PyTorch's."""
+
+    __array_priority__, dtype, requires_grad = 1000, "torch.float32", False
+
+    def __array__(self, dtype=None, copy=None):
+        if self.requires_grad:
+            raise RuntimeError("requires grad")
+        return self.values
+
+    def __array_wrap__(self, values):
+        return Tensor(values)
+
+
+class Immutable(Tensor):
+    """What NumPy sees of JAX's: it looks like a store, but slicing it is slow."""
+
+    __array_wrap__ = property()
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values.copy(), values.shape, values.dtype
+        self.values.flags.writeable = False
+
+    def __getitem__(self, index):
+        raise AssertionError("sliced")
+
+    __setitem__ = __getitem__
+
+
+class Sparse:
+    shape, dtype, nnz = (9, 7), np.dtype("float32"), 0
+
+    def __getitem__(self, index):
+        return self
+
+
+@pytest.mark.parametrize("kind", [Capsule, Tensor, Immutable, memoryview])
+def test_arrays_in_memory_reach_the_engines(route, kind):
+    scheduler = route.scheduler()
+    result = scheduler.matmul(kind(A), kind(B))
+    route.assert_ran(scheduler)
+    assert type(result) is (Tensor if kind is Tensor else np.ndarray)
+    assert_identical(np.asarray(result), A @ B)
+    assert_identical(np.asarray(hetmm.matmul(A, kind(B))), A @ B)
+
+
+@pytest.mark.parametrize("kind", [Capsule, Tensor, memoryview])
+def test_a_batch_views_them_without_a_copy(kind):
+    a, batch = np.zeros_like(A), Batch()
+    result = batch.add(kind(a), kind(B))
+    a[...] = A
+    batch.execute()
+    assert_identical(result, A @ B)
+
+
+def test_gemm_writes_into_other_libraries_memory(route):
+    scheduler = route.scheduler()
+    for kind in Tensor, memoryview:
+        c = kind(values := np.ones((12, 7), "float32"))
+        assert scheduler.gemm(A, B, c, beta=2) is c
+        assert_identical(values, A @ B + 2)
+        route.assert_ran(scheduler)
+    c = array.array("f", [0] * 12)
+    assert list(scheduler.gemm(A, B[:, 0], c)) == list(A @ B[:, 0])
+
+
+def test_what_numpy_refuses_is_refused():
+    tracked = Tensor(A)
+    tracked.requires_grad = True
+    with pytest.raises(RuntimeError, match="requires grad"):
+        hetmm.matmul(tracked, B)
+    with pytest.raises(TypeError, match="out must be an array"):
+        hetmm.matmul(A, B, Tensor(A @ B))
+    with pytest.raises(ValueError, match="c is read-only"):
+        hetmm.gemm(A, B, Immutable(A @ B))
+
+
+def test_tables_come_back_as_pandas_returns_them(route):
+    pandas, scheduler = needed("pandas"), route.scheduler()
+    inner = list("abcdefghi")
+    left = pandas.DataFrame(A, range(5, 17), inner)
+    right = pandas.DataFrame(B, inner, list("tuvwxyz"))
+    for a in left, left.astype({"a": "int64"}), left.iloc[0], A, A[0]:
+        for b in right, right[::-1], right["t"][::-1], B, B[:, 0]:
+            result, expected = scheduler.matmul(a, b), np.matmul(a, b)
+            route.assert_ran(scheduler)
+            assert type(result) is type(expected)
+            if isinstance(expected, pandas.DataFrame):
+                pandas.testing.assert_frame_equal(result, expected)
+            elif isinstance(expected, pandas.Series):
+                pandas.testing.assert_series_equal(result, expected)
+            else:
+                assert_identical(result, expected)
+    with pytest.raises(ValueError, match="not aligned"):
+        scheduler.matmul(left, right.reset_index(drop=True))
+    batch = Batch(scheduler)
+    result = batch.add(left, right[::-1])
+    batch.execute()
+    assert_identical(result, A @ B)
+
+
+@pytest.fixture
+def packed(tmp_path):
+    """Makes netCDF variables that declare int16, and whose slices are float64."""
+    with needed("netCDF4").Dataset(tmp_path / "packed.nc", "w") as file:
+        file.createDimension("n", 64)
+
+        def make(name):
+            variable = file.createVariable(name, "i2", ("n", "n"), chunksizes=(20, 30))
+            variable.scale_factor = 0.25
+            variable[:] = np.full((64, 64), 0.75)
+            return variable
+
+        yield make
+
+
+def test_a_stores_type_is_that_of_its_slices(route, packed):
+    x, c = packed("x"), packed("c")
+    for scheduler in hetmm.default_scheduler(), route.scheduler():
+        assert_identical(scheduler.matmul(x, x), np.full((64, 64), 36.0))
+        assert (scheduler.matmul(x, x, c)[:] == 36).all()
+        assert (scheduler.gemm(x, x, c, alpha=0.125, beta=0.5)[:] == 22.5).all()
+    route.assert_ran(scheduler)
+    with pytest.raises(TypeError, match="Cannot cast"):
+        scheduler.matmul(x, x, np.zeros((64, 64), "int16"))
+
+
+def test_slices_that_change_their_type_are_not_cast_unsafely(route):
+    class Fickle:
+        shape, dtype = (9, 7), np.dtype("int16")
+
+        def __getitem__(self, index):
+            return B[index] / 2 if B[index].size > 1 else B[index].astype("int16")
+
+    with pytest.raises(TypeError, match="Fickle are both int16 and float32"):
+        route.scheduler().matmul(A, Fickle())
+
+
+def test_masked_entries_and_sparse_matrices_are_refused_by_name(route, packed):
+    scheduler, x = route.scheduler(), packed("x")
+    x[40, 40] = np.ma.masked
+    with pytest.raises(TypeError, match="MaskedArray"):
+        scheduler.matmul(x, x)
+    with pytest.raises(TypeError, match="MaskedArray"):
+        scheduler.gemm(np.ma.masked_less(A, 0), B, A @ B)
+    with pytest.raises(TypeError, match="sparse Sparse"):
+        scheduler.matmul(A, Sparse())
+
+
+def test_dask_refuses_masked_and_sparse_chunks_before_any_work():
+    da, product = needed("dask.array"), needed("hetmm.dask")
+    masked = da.from_array(np.ma.masked_less(B, 0), 4, asarray=False)
+    with pytest.raises(TypeError, match="chunks of type MaskedArray"):
+        product.matmul(A, masked)
+    with pytest.raises(TypeError, match="Sparse"):
+        product.matmul(A, Sparse())
+
+
+def test_dask_takes_what_matmul_takes(packed):
+    product, x = needed("hetmm.dask"), packed("x")
+    assert_identical(product.matmul(x, x).compute(), np.full((64, 64), 36.0))
+    assert_identical(product.matmul(Tensor(A), Capsule(B)).compute(), A @ B)
+    x[40, 40] = np.ma.masked
+    with pytest.raises(TypeError, match="MaskedArray"):
+        product.matmul(x, x).compute()
+
+
+def test_dask_leaves_a_memory_map_on_disk(tmp_path):
+    mapped = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "float32", (600, 500))
+    view = mapped[::-2, 3:]
+    lazy = needed("hetmm.dask").matmul(view.T, view)
+    sent = pickle.dumps(lazy)
+    assert len(sent) < view.nbytes / 20
+    mapped[...] = whole_numbers(mapped.shape)
+    for each in lazy, pickle.loads(sent):
+        assert np.array_equal(each.compute(), view.T @ view)
+
+
+def test_a_stack_times_one_matrix_is_one_product(route):
+    scheduler, stack, matrix = route.scheduler(), whole_numbers((5, 40, 1, 48)), B[:1].repeat(48, 0)
+    fields = "launches", "bytes_to_device", "bytes_from_device", "peak_bytes"
+    scheduler.matmul(stack.reshape(200, 48), matrix)
+    flat = [total(scheduler, field) for field in fields]
+    for a, b in (stack, matrix), (stack, matrix[None]), (matrix.T, stack.swapaxes(2, 3)):
+        assert_identical(scheduler.matmul(a, b), a @ b)
+        assert [total(scheduler, field) for field in fields] == flat
+        route.assert_ran(scheduler)
+    assert_identical(scheduler.matmul(stack[:, :30], matrix), stack[:, :30] @ matrix)
