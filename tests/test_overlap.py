@@ -1,6 +1,8 @@
 """A result that reaches an operand's bytes by another route."""
 
+import itertools
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -112,3 +114,36 @@ def test_a_file_mapped_twice(route, tmp_path, first, second):
         assert np.array_equal(before, X @ X[:, :5])
         assert np.array_equal(after, X @ X @ X[:, :5])
     route.assert_ran(scheduler)
+
+
+def test_an_interrupted_batch_applies_no_product_twice():
+    shift, refusals = np.roll(np.eye(40, dtype="float32"), 1, axis=0), []
+    for stop in itertools.count():
+        x, batch, lines = X.copy(), Batch(), itertools.count()
+        for _ in range(2):
+            batch.add(x, shift, x)
+
+        def interrupt(frame, event, _, lines=lines, stop=stop):
+            if frame.f_globals["__name__"] != "hetmm.batch":
+                return None
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return interrupt
+
+        tracer = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            batch.execute()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        try:
+            batch.execute()
+        except RuntimeError as error:
+            refusals.append(str(error))
+        else:
+            assert np.array_equal(x, X @ shift @ shift)
+    assert len(refusals) == 2
+    assert all(text.startswith("product 0 of") for text in refusals)

@@ -54,6 +54,7 @@ class Batch:
         self._scheduler, self._only = scheduler, Restriction(kernel)
         self._most = whole_number(max_batch_size, "max_batch_size", least=1)
         self._queue: list[Queued] = []
+        self._begun: tuple[Queued, Call] | None = None
         self._precision = None
         if kernel not in (None, "blas"):
             devices = session.router.machine().accelerators
@@ -73,20 +74,21 @@ class Batch:
 
     def execute(self) -> None:
         """Run the queue and empty it. After an error it holds the products still to be done."""
+        self._check_repeatable()
         session, done = session_of(self._scheduler), set[int]()
         label, start = f"a batch of {len(self._queue)}", time.perf_counter()
         try:
             with Recording(session.recorder, label, start) as recording:
                 for wave in grouping.waves(self._queue):
                     self._run(wave, session, recording, done)
-            self._queue = []
+            self.clear()
         except BaseException:
             self._queue = [each for each in self._queue if id(each) not in done]
             raise
 
     def clear(self) -> None:
         """Forget the queue without running it."""
-        self._queue = []
+        self._queue, self._begun = [], None
 
     def estimated_seconds(self) -> float:
         """What `execute` is predicted to take once the devices are warm, if nothing overlapped."""
@@ -108,6 +110,16 @@ class Batch:
     def __len__(self) -> int:
         return len(self._queue)
 
+    def _check_repeatable(self) -> None:
+        if self._begun and self._begun[1].overwrote:
+            for index, each in enumerate(self._queue):
+                if each is self._begun[0]:
+                    raise RuntimeError(
+                        f"product {index} of the {len(self)} still queued was interrupted as it "
+                        "overwrote its own operand, so it cannot be redone: restore that array, "
+                        "clear() the batch and add the products again"
+                    )
+
     def _run(
         self, wave: Sequence[Queued], session: Session, recording: Recording, done: set[int]
     ) -> None:
@@ -125,7 +137,9 @@ class Batch:
         multiply = functools.partial(session.multiply, recording=recording, only=self._only)
         for each in wave:
             if each.kind is None:
-                Call(each.a, each.b, each.out).perform(multiply, precision)
+                call = Call(each.a, each.b, each.out)
+                self._begun = each, call
+                call.perform(multiply, precision)
                 done.add(id(each))
 
 

@@ -82,6 +82,8 @@ class Call:
             self._beta = arguments.check_scalar(scalars[1], "beta", summed_in(self._dtype))
         self.result: Any = empty(self.shapes.result, self._dtype) if self._fresh else c
         self._operands = left.data, right.data
+        self.overwrote = False
+        """Whether it has begun to change an operand, and so cannot be done again."""
 
         result = Argument.of(self.result)
         if left.array is None or right.array is None or result.array is None:
@@ -112,6 +114,7 @@ class Call:
         elif not self._fresh and any(overlap.may_overlap(self.result, x) for x in self._operands):
             apart = temporary(c.shape, dtype, on_disk=not _in_memory(c.data))
             multiply(self._product(Argument(apart), dtype, 1, 0, precision))
+            self.overwrote = True
             self._pour(apart, self._alpha)
         else:
             multiply(self._product(c, self._dtype, self._alpha, self._beta, precision))
