@@ -67,6 +67,15 @@ def test_a_zipped_zarr_array_gets_one_member_for_each_chunk(route, tmp_path):
         assert sum(name[-1].isdigit() for name in archive.namelist()) == 9
 
 
+def test_a_store_may_keep_the_chunks_that_it_is_given(route):
+    scheduler, x = route.scheduler(recursion_point=70), whole_numbers((200, 8))
+    out = needed("zarr").create_array(
+        {}, shape=(200, 200), chunks=(50, 50), dtype="float32", compressors=None
+    )
+    assert np.array_equal(scheduler.matmul(x, x.T + 1, out)[...], x @ (x.T + 1))
+    route.assert_ran(scheduler)
+
+
 def test_reads_follow_chunks(route):
     scheduler, b = route.scheduler(recursion_point=40), whole_numbers((90, 80))
     a = Counted(whole_numbers((100, 90), seed=1), (50, 45))

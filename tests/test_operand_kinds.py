@@ -168,6 +168,17 @@ def test_slices_that_change_their_type_are_not_cast_unsafely(route):
         route.scheduler().matmul(A, Fickle())
 
 
+def test_a_store_that_forwards_its_attributes_is_still_sliced():
+    class Doubled:
+        def __getattr__(self, name):
+            return getattr(B, name)
+
+        def __getitem__(self, index):
+            return 2 * B[index]
+
+    assert_identical(hetmm.matmul(A, Doubled()), 2 * A @ B)
+
+
 def test_masked_entries_and_sparse_matrices_are_refused_by_name(route, packed):
     scheduler, x = route.scheduler(), packed("x")
     x[40, 40] = np.ma.masked
@@ -184,6 +195,8 @@ def test_dask_refuses_masked_and_sparse_chunks_before_any_work():
     masked = da.from_array(np.ma.masked_less(B, 0), 4, asarray=False)
     with pytest.raises(TypeError, match="chunks of type MaskedArray"):
         product.matmul(A, masked)
+    with pytest.raises(TypeError, match="MaskedArray"):
+        hetmm.gemm(A, masked, A @ B)
     with pytest.raises(TypeError, match="Sparse"):
         product.matmul(A, Sparse())
 

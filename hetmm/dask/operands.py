@@ -11,6 +11,7 @@ from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
 
 from hetmm.operands.arguments import Argument
+from hetmm.operands.arrays import is_sparse
 from hetmm.operands.storage import mapping_of
 from hetmm.operands.stores import Box
 
@@ -18,10 +19,10 @@ from hetmm.operands.stores import Box
 def lazy(value: Any) -> da.Array:
     if is_dask_collection(value) or isinstance(value, (list, tuple)):
         array = da.asarray(value)
-        kind = type(meta_from_array(array))
-        if issubclass(kind, np.ma.MaskedArray) or hasattr(kind, "nnz"):
+        chunk = meta_from_array(array)
+        if isinstance(chunk, np.ma.MaskedArray) or is_sparse(chunk):
             raise TypeError(
-                f"cannot multiply chunks of type {kind.__name__}: make them plain arrays first, "
+                f"cannot multiply chunks of type {type(chunk).__name__}: make them plain arrays, "
                 "with dask.array.ma.filled or map_blocks"
             )
         return array

@@ -18,7 +18,7 @@ def taken(value: Any, probe: bool = True) -> np.ndarray | Store:
     """The one way in for an operand: it becomes a plain array, or a store that is only sliced."""
     if type(value) is np.ndarray or isinstance(value, Store):
         return value
-    if is_store(value) and not (hasattr(type(value), "nnz") or arrays.exports_memory(value)):
+    if is_store(value) and not (arrays.is_sparse(value) or arrays.exports_memory(value)):
         return Store(value, probe)
     return arrays.dense(value)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 import numpy as np
+
+_INTERFACE = "__array_interface__"
 
 
 def is_pandas(value: Any) -> bool:
@@ -13,9 +16,14 @@ def is_pandas(value: Any) -> bool:
     return pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series))
 
 
+def is_sparse(value: Any) -> bool:
+    return any(hasattr(type(value), name) for name in ("nnz", "todense", "toarray"))
+
+
 def exports_memory(value: Any) -> bool:
     """Whether it offers its entries by DLPack, the array interface or the buffer protocol."""
-    if hasattr(type(value), "__dlpack__") or hasattr(value, "__array_interface__"):
+    # A store that forwards its attributes to an array may still give other values when sliced.
+    if hasattr(type(value), "__dlpack__") or inspect.getattr_static(value, _INTERFACE, None):
         return True
     try:
         memoryview(value).release()
@@ -26,10 +34,11 @@ def exports_memory(value: Any) -> bool:
 
 def dense(value: Any) -> np.ndarray:
     """A plain array, with no copy if none is needed. What would lose its meaning is refused."""
-    kind = type(value)
-    if kind is np.ndarray:
-        return value
-    if hasattr(kind, "nnz"):
+    if hasattr(type(value), "__dask_graph__"):  # its own conversion would drop a mask
+        value = value.compute()
+    if (kind := type(value)) is np.ndarray:
+        return np.asarray(value)
+    if is_sparse(value):
         raise TypeError(f"cannot multiply a sparse {kind.__name__}: pass a dense array")
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise TypeError(

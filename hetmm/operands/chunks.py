@@ -50,7 +50,10 @@ class Chunked:
         return block[_within(box, wide)]
 
     def __setitem__(self, box: Box, block: np.ndarray) -> None:
-        """Writes the chunks that this block completes, and holds its parts of the others."""
+        """Writes the chunks that this block completes, and holds its parts of the others.
+
+        The store gets copies, because Zarr keeps an uncompressed chunk in memory as it is given.
+        """
         grid = self._store.shards
         if not grid or math.prod(grid) > self._limit:
             self._store[box] = block
@@ -60,7 +63,7 @@ class Chunked:
             for x, edge, n in zip(box, grid, self.shape, strict=True)
         )
         if min(shape_of(inner)) > 0:
-            self._store[inner] = block[_within(inner, box)]
+            self._store[inner] = block[_within(inner, box)].copy()
         if inner == box:
             return
         wide = self._widened(box, grid)
@@ -79,7 +82,7 @@ class Chunked:
         held.room[_within(part, chunk)] = values
         held.missing -= values.size
         if not held.missing:
-            self._store[chunk] = held.room[_within(chunk, chunk)]
+            self._store[chunk] = held.room[_within(chunk, chunk)].copy()
             self._spare.append(self._unfinished.pop(corner).room)
 
     def _room(self, grid: tuple[int, ...]) -> np.ndarray:
