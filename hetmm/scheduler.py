@@ -13,7 +13,7 @@ import numpy.typing as npt
 from numpy import matmul as numpy_matmul
 
 from hetmm.engines import hardware
-from hetmm.operands import arguments, delegation, frames
+from hetmm.operands import arguments, arrays, delegation, frames
 from hetmm.operands.call import Call
 from hetmm.operands.delegation import plain_flops, plain_gemm
 from hetmm.operands.kept import Kept
@@ -152,7 +152,7 @@ class Scheduler:
         """
         if isinstance(a, Kept):
             raise ValueError("this operand is already kept")
-        if delegation.overrides_numpy(a):
+        if delegation.overrides_numpy(a) and not arrays.is_pandas(a):
             raise TypeError(f"a {type(a).__name__} has its own product: keep numpy.asarray(a)")
         matrix = arguments.Argument(a)
         if len(matrix.shape) != 2:

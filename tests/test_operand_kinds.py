@@ -125,6 +125,7 @@ def test_tables_come_back_as_pandas_returns_them(route):
                 assert_identical(result, expected)
     with pytest.raises(ValueError, match="not aligned"):
         scheduler.matmul(left, right.reset_index(drop=True))
+    assert_identical(scheduler.matmul(scheduler.keep(left), B), A @ B)
     batch = Batch(scheduler)
     result = batch.add(left, right[::-1])
     batch.execute()
