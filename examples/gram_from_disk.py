@@ -16,21 +16,46 @@ import numpy as np
 import hetmm
 
 
+class Centred:
+    """A table less its column means, subtracted from each block as it is read.
+
+    Subtracting rows·mean·meanᵀ from XᵀX instead would cancel every digit that float32 has.
+    """
+
+    def __init__(self, table: np.ndarray, mean: np.ndarray) -> None:
+        self.shape, self.dtype = table.shape, table.dtype
+        self._table, self._mean = table, np.broadcast_to(mean, table.shape)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return (self._table[index] - self._mean[index]).astype(self.dtype)
+
+
+def covariance(table: np.ndarray, scheduler: hetmm.Scheduler) -> np.ndarray:
+    mean = table.mean(axis=0, dtype=np.float64)
+    gram = scheduler.matmul(Centred(table.T, mean[:, np.newaxis]), Centred(table, mean))
+    return gram / (len(table) - 1)
+
+
 def write_table(path: Path, rows: int, columns: int) -> None:
-    """Noisy readings whose columns all follow one common signal."""
+    """Noisy readings near 3000, whose columns all follow one common signal."""
     table = np.lib.format.open_memmap(path, "w+", np.float32, (rows, columns))
     random = np.random.default_rng(0)
     for band in np.array_split(table, max(1, rows // 4096)):
         random.standard_normal(dtype=np.float32, out=band)
-        band += random.standard_normal((len(band), 1), np.float32)
+        band += 3000 + random.standard_normal((len(band), 1), np.float32)
     table.flush()
 
 
-def gram_timed(table: np.ndarray, matmul: Callable[..., np.ndarray]) -> tuple[np.ndarray, float]:
-    matmul(table.T, table)  # brings the file into the page cache, for each library alike
+def timed(compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
+    compute()  # brings the file into the page cache, for each library alike
     start = time.perf_counter()
-    gram = matmul(table.T, table)
-    return gram, time.perf_counter() - start
+    return compute(), time.perf_counter() - start
+
+
+def numpy_covariance(table: np.ndarray) -> np.ndarray:
+    """NumPy needs the whole centred table in memory."""
+    centred = table - table.mean(axis=0, dtype=np.float64).astype(table.dtype)
+    return centred.T @ centred / (len(table) - 1)
 
 
 def main(rows: int = 100_000, columns: int = 2048) -> None:
@@ -39,14 +64,12 @@ def main(rows: int = 100_000, columns: int = 2048) -> None:
         write_table(path, rows, columns)
         table = np.load(path, mmap_mode="r")
         scheduler.warm()
-        ours, our_seconds = gram_timed(table, scheduler.matmul)
+        ours, our_seconds = timed(lambda: covariance(table, scheduler))
         engines = ", ".join(engine.name for engine in scheduler.report.engines)
-        theirs, their_seconds = gram_timed(table, np.matmul)
-        mean = table.mean(axis=0, dtype=np.float64)
+        theirs, their_seconds = timed(lambda: numpy_covariance(table))
 
-    np.testing.assert_allclose(ours, theirs, rtol=1e-3)
-    covariance = (ours - rows * np.outer(mean, mean)) / (rows - 1)
-    print(f"{rows} × {columns} table; its covariance matrix begins {covariance[0, :3].round(2)}")
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    print(f"{rows} × {columns} table; its covariance matrix begins {ours[0, :3].round(2)}")
     print(f"hetmm {our_seconds:.3f} s on {engines}; NumPy {their_seconds:.3f} s")
 
 

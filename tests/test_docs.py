@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import needed, whole_numbers
 
+import hetmm
 from experiments.scaling.launcher import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -79,3 +80,10 @@ def test_docstring_examples(name):
 def test_the_worked_examples_agree_with_numpy(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](300, 64)
     assert re.search(r"hetmm .* s on .+; NumPy .* s", capsys.readouterr().out)
+
+
+def test_the_covariance_example_survives_a_large_mean():
+    covariance = runpy.run_path(str(ROOT / "examples" / "gram_from_disk.py"))["covariance"]
+    table = np.random.default_rng(0).normal(3000, 1, (5000, 16)).astype(np.float32)
+    with hetmm.Scheduler(devices=[]) as scheduler:
+        np.testing.assert_allclose(covariance(table, scheduler), np.cov(table.T), atol=1e-5)
