@@ -90,6 +90,7 @@ def test_memory_limit_units(text, limit):
         ("", "COMMAND"),
         ("divide", "divide"),
         ("plan 1 2", "K"),
+        ("plan 1x2", "MxNxK"),
         ("plan 1 2 -3", "-3"),
         ("plan 1 2 3 --dtype float33", "float33"),
         ("plan 1 2 3 --memory-limit lots", "2GiB"),
@@ -142,6 +143,21 @@ def test_probe_explains_devices_that_cannot_compile(monkeypatch):
     assert outcome.status == 0
     assert outcome.err == "hetmm: warning: the build failed: unknown CPU\n"
     assert "pocl-opencl-icd" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("sizes", "plain"),
+    [
+        ("900x700x500", "900 700 500"),
+        ("900×700×0", "900 700 0"),
+        ("64", "64 64 64"),
+        ("9 --k0 4 7 5", "9 7 5 --k0 4"),
+    ],
+)
+def test_plan_takes_sizes_as_bench_does(sizes, plain):
+    outcome = hetmm_command(f"plan {sizes} --profile a8-3850")
+    assert outcome.status == 0
+    assert outcome == hetmm_command(f"plan {plain} --profile a8-3850")
 
 
 def test_plan_prints_the_librarys_plan(device):

@@ -148,9 +148,8 @@ def test_damaged_header(old, new, cause):
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (lambda file: np.savez(file, np.eye(3)), ".npz"),
-        (lambda file: np.savetxt(file, np.eye(3)), "not a .npy file"),
-        (lambda file: pickle.dump(np.eye(3), file), "not a .npy file"),
+        (lambda file: np.savetxt(file, np.eye(3)), ".npy, .npz, HDF5 (.h5) and Zarr"),
+        (lambda file: pickle.dump(np.eye(3), file), "unknown format"),
         (lambda file: np.save(file, np.eye(3, dtype=object)), "pickled"),
         (lambda file: np.save(file, np.full((3, 3), "text")), "not a numeric type"),
         (lambda file: np.save(file, np.zeros((3, 3), "f4,i4")), "not a numeric type"),
@@ -223,6 +222,7 @@ def lose_the_device():
         (lose_the_device, 1),
         (lambda: signal.raise_signal(signal.SIGINT), 130),
         (lambda: signal.raise_signal(signal.SIGTERM), 143),
+        (lambda: signal.raise_signal(signal.SIGHUP), 129),
     ],
 )
 def test_failure_midway_leaves_the_folder_as_it_was(mishap, status, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import whole_numbers
+from support import needed, whole_numbers
 
 import hetmm
 from experiments.scaling.launcher import run_python
@@ -75,6 +75,17 @@ def test_command_multiplies_on_a_device(device, tmp_path):
     assert job.stdout.count(hetmm.devices()[device].name) == 3
     assert "rank 3 ran on no engine" in job.stdout
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_command_transposes_and_widens_a_dataset(tmp_path):
+    a = 40 * whole_numbers((50, 7), "int8")
+    with needed("h5py").File(tmp_path / "a.npy", "w") as file:  # contents decide, not the name
+        file["a"] = a
+    np.save(tmp_path / "b.npy", a)
+    job = multiply(2, tmp_path, "--devices", "none", "--transpose-a", "--dtype", "int32")
+
+    assert job.returncode == 0, job.stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "c.npy"), a.T.astype("int32") @ a, strict=True)
 
 
 @pytest.mark.parametrize(

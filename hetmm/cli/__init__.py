@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _complain("interrupted")
         return 128 + signal.SIGINT
+    except argparse.ArgumentError as error:
+        _complain(f"error: {error} (see `hetmm {arguments.command} --help`)")
+        return 2
     except BrokenPipeError:
         # The reader has left. Without this, Python fails again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

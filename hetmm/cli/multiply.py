@@ -1,4 +1,4 @@
-"""Multiply two .npy files of any size, by numpy.matmul's rules, into a third."""
+"""Multiply arrays of any size in .npy, .npz, HDF5 or Zarr files, by numpy.matmul's rules."""
 
 from __future__ import annotations
 
@@ -6,27 +6,40 @@ import argparse
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
 
 import hetmm
 from hetmm import units
-from hetmm.cli import npy
-from hetmm.operands.arguments import check_shapes, result_dtype
+from hetmm.cli import files
+from hetmm.cli.factors import Factors
+from hetmm.cli.files.location import Allocate
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
 
+_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A.npy", type=Path, help="the left operand")
-    parser.add_argument("b", metavar="B.npy", type=Path, help="the right operand")
+    forms = "x.npy, x.npz:name, x.h5:/path or x.zarr"
+    parser.add_argument("a", metavar="A", type=files.locate, help=f"the left operand: {forms}")
+    parser.add_argument("b", metavar="B", type=files.locate, help="the right operand")
     parser.add_argument(
         "-o",
         "--output",
-        metavar="C.npy",
-        type=Path,
+        metavar="C",
+        type=files.locate,
         required=True,
         help="the result, which appears whole or not at all; it may name an operand",
+    )
+    parser.add_argument("--transpose-a", action="store_true", help="swap A's last two axes")
+    parser.add_argument("--transpose-b", action="store_true", help="swap B's last two axes")
+    parser.add_argument(
+        "--dtype",
+        type=_numeric_type,
+        metavar="TYPE",
+        help="the NumPy type of the sums and the result (default: as numpy.matmul promotes)",
     )
     parser.add_argument(
         "--progress",
@@ -40,27 +53,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.mpi:
-        with _unwinding_on_sigterm():
+    with _unwinding_on_signals():
+        if arguments.mpi:
             _run_on_ranks(arguments)
-        return
-    a, b = npy.read(arguments.a), npy.read(arguments.b)
-    shape = check_shapes(a.shape, b.shape, out=None).result
-    dtype = result_dtype(a.dtype, b.dtype, out=None)
+            return
+        with files.write(arguments.output) as allocate:
+            summary = _multiply(arguments, allocate)
+    show(*summary)
 
-    with (
-        _unwinding_on_sigterm(),
-        hetmm.Scheduler(progress=arguments.progress, **scheduler_options(arguments)) as scheduler,
-        npy.create(arguments.output, shape, dtype) as c,
-    ):
-        scheduler.matmul(a, b, out=c)
+
+def _multiply(arguments: argparse.Namespace, allocate: Allocate) -> tuple[str, str]:
+    """Every map ends with this call, and so before the result is renamed."""
+    options = scheduler_options(arguments)
+    with ExitStack() as stack:
+        factors = Factors(arguments, stack)
+        scheduler = stack.enter_context(hetmm.Scheduler(progress=arguments.progress, **options))
+        c = allocate(factors.shape, factors.dtype)
+        factors.warn_of_wrapping()
+        if factors.widened:
+            scheduler.gemm(factors.a, factors.b, c, beta=0)
+        else:
+            scheduler.matmul(factors.a, factors.b, out=c)
         report = scheduler.report
-
-    rate = units.format_teraflops(2 * c.size * a.shape[-1], report.seconds)
-    show(
-        f"{arguments.output}: {dtype} {shape} in {units.seconds(report.seconds)}, {rate} TFLOP/s",
+    if isinstance(c, np.memmap):
+        c.flush()
+    seconds = units.seconds(report.seconds)
+    rate = units.format_teraflops(factors.flops, report.seconds)
+    return (
+        f"{arguments.output}: {factors.dtype} {factors.shape} in {seconds}, {rate} TFLOP/s",
         f"ran on {format_engines(report)}",
     )
+
+
+def _numeric_type(text: str) -> np.dtype:
+    with suppress(TypeError, SyntaxError):
+        if np.dtype(text).kind in "biufc":
+            return np.dtype(text).newbyteorder("=")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a numeric type, such as float32 or int64")
 
 
 def _run_on_ranks(arguments: argparse.Namespace) -> None:
@@ -72,10 +101,11 @@ def _run_on_ranks(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Make a plain `kill` raise SystemExit, so that the unfinished result is removed."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+def _unwinding_on_signals() -> Iterator[None]:
+    """Make `kill` and a hang-up raise SystemExit, so that the unfinished result is removed."""
+    with ExitStack() as stack:
+        for each in _ENDING_SIGNALS:
+            if signal.getsignal(each) != signal.SIG_IGN:  # as it is under nohup
+                previous = signal.signal(each, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, each, previous)
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

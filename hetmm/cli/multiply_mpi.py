@@ -13,11 +13,12 @@ import numpy as np
 
 import hetmm
 from hetmm import units
-from hetmm.cli import npy
+from hetmm.cli import files
+from hetmm.cli.factors import Factors
+from hetmm.cli.files.location import Allocate
 from hetmm.mpi import pipeline, row_range
 from hetmm.mpi.agreement import together
 from hetmm.mpi.grid import Grid
-from hetmm.operands.arguments import check_shapes, result_dtype
 from hetmm.runtime.progress import bar
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
@@ -38,38 +39,51 @@ def _multiply(arguments: argparse.Namespace, grid: Grid) -> None:
     comm, first = grid.everyone, grid.everyone.rank == 0
     with ExitStack() as stack:
         with together(comm):
-            a, b = _matrix(arguments.a), _matrix(arguments.b)
-            shape = check_shapes(a.shape, b.shape, out=None).result
-            dtype = result_dtype(a.dtype, b.dtype, out=None)
-            scheduler = stack.enter_context(hetmm.Scheduler(**scheduler_options(arguments)))
-            c = stack.enter_context(npy.create(arguments.output, shape, dtype)) if first else None
-            progress = None
-            if first and arguments.progress:
-                progress = stack.enter_context(bar("Multiplying"))
-        unfinished = comm.bcast(getattr(c, "filename", None))
-
-        rows = row_range(len(a))
-        c_rows = pipeline.multiply(a[rows], b[row_range(len(b))], grid, scheduler, progress)
-        with together(comm):
-            if c_rows.size:
-                _write(Path(unfinished), c_rows, rows_to_end=len(a) - rows.start)
-        report = scheduler.report
+            if files.result_format(arguments.output) != "npy":
+                raise ValueError(f"--mpi writes only .npy files, not {arguments.output}")
+            allocate = stack.enter_context(files.write(arguments.output)) if first else None
+        summary, report = _fill(arguments, grid, allocate)
         with together(comm):
             stack.close()
 
     engines = comm.allgather(format_engines(report))
     if first:
-        rate = units.format_teraflops(2 * a.size * b.shape[1], report.seconds)
-        seconds = units.seconds(report.seconds)
-        show(f"{arguments.output}: {dtype} {shape} in {seconds}, {rate} TFLOP/s")
-        show(*(f"rank {rank} ran on {names}" for rank, names in enumerate(engines)))
+        show(summary, *(f"rank {rank} ran on {names}" for rank, names in enumerate(engines)))
 
 
-def _matrix(path: Path) -> np.ndarray:
-    array = npy.read(path)
-    if array.ndim != 2:
-        raise ValueError(f"--mpi multiplies matrices, but {path} has shape {array.shape}")
-    return array
+def _fill(
+    arguments: argparse.Namespace, grid: Grid, allocate: Allocate | None
+) -> tuple[str, hetmm.Report]:
+    """Only the first rank allocates. Every map ends with this call."""
+    comm, unfinished, progress = grid.everyone, None, None
+    with ExitStack() as stack:
+        with together(comm):
+            factors = Factors(arguments, stack)
+            a, b, shape, dtype = factors.a, factors.b, factors.shape, factors.dtype
+            if a.ndim != 2 or b.ndim != 2:
+                raise ValueError(f"--mpi multiplies matrices, not shapes {a.shape} and {b.shape}")
+            scheduler = stack.enter_context(hetmm.Scheduler(**scheduler_options(arguments)))
+            if allocate:
+                unfinished = allocate(shape, dtype).filename
+                factors.warn_of_wrapping()
+                if arguments.progress:
+                    progress = stack.enter_context(bar("Multiplying"))
+        path = Path(comm.bcast(unfinished))
+
+        rows, inner = row_range(a.shape[0]), row_range(b.shape[0])
+        with together(comm):
+            a_rows, b_rows = a[rows, :], b[inner, :]
+            if factors.widened:
+                a_rows = a_rows.astype(dtype)
+        c_rows = pipeline.multiply(a_rows, b_rows, grid, scheduler, progress)
+        with together(comm):
+            if c_rows.size:
+                _write(path, c_rows, rows_to_end=a.shape[0] - rows.start)
+        report = scheduler.report
+
+    seconds = units.seconds(report.seconds)
+    rate = units.format_teraflops(factors.flops, report.seconds)
+    return f"{arguments.output}: {dtype} {shape} in {seconds}, {rate} TFLOP/s", report
 
 
 def _write(path: Path, rows: np.ndarray, rows_to_end: int) -> None:

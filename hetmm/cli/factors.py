@@ -1,0 +1,99 @@
+"""The operands of `multiply`: opened, transposed and cast, with no copy of the whole."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from hetmm.cli import files
+from hetmm.cli.files.location import Location, check_numeric
+from hetmm.operands.arguments import check_shapes, result_dtype
+
+_SCANNED_ENTRIES = 1 << 24
+
+
+class Factors:
+    """A and B as the flags describe them, and their product's shape and type."""
+
+    def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
+        places = (arguments.a, arguments.b)
+        opened = {x: stack.enter_context(files.read(x)) for x in dict.fromkeys(places)}
+        for where, data in opened.items():
+            check_numeric(data.dtype, where)
+        self._stored = [_view(opened[x], x, False, None) for x in places]
+        self.a = _view(opened[arguments.a], arguments.a, arguments.transpose_a, arguments.dtype)
+        self.b = _view(opened[arguments.b], arguments.b, arguments.transpose_b, arguments.dtype)
+        self.shape = check_shapes(self.a.shape, self.b.shape, out=None).result
+        self.dtype: np.dtype = result_dtype(self.a.dtype, self.b.dtype, out=None)
+        self.widened = arguments.dtype is not None and arguments.dtype != self.dtype
+        if self.widened:
+            self.dtype = arguments.dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.a.shape[-1]
+
+    def warn_of_wrapping(self) -> None:
+        """Integer sums wrap silently, as NumPy's do. This reads integer operands once."""
+        if self.dtype.kind in "iu" and self.flops:
+            bound = self.a.shape[-1] * math.prod(map(_largest, self._stored))
+            if bound > np.iinfo(self.dtype).max:
+                wider = "int64" if bound < 2**63 else "float64"
+                warnings.warn(
+                    f"sums may reach {bound}, and wrap around in {self.dtype}; "
+                    f"--dtype {wider} avoids that",
+                    stacklevel=1,
+                )
+
+
+def _view(data: Any, where: Location, transposed: bool, dtype: np.dtype | None) -> Any:
+    """Only a cast that narrows is made here, since `gemm` widens as it packs."""
+    if dtype is None or np.can_cast(data.dtype, dtype):
+        dtype = data.dtype
+    elif not np.can_cast(data.dtype, dtype, "same_kind"):
+        raise ValueError(f"{where} holds {data.dtype.name}, which --dtype {dtype} cannot stand for")
+    transposed = transposed and data.ndim > 1
+    if isinstance(data, np.ndarray) and dtype == data.dtype:
+        return data.swapaxes(-1, -2) if transposed else data
+    return _Sliced(data, where, transposed, dtype)
+
+
+class _Sliced:
+    """A store that transposes and casts each block, and names its file if a read fails."""
+
+    def __init__(self, data: Any, where: Location, transposed: bool, dtype: np.dtype) -> None:
+        self._data, self._where, self._transposed = data, where, transposed
+        self.dtype, self.ndim, self.shape = dtype, data.ndim, self._turned(data.shape or ())
+        self.chunks = self._turned(chunks) if (chunks := getattr(data, "chunks", None)) else None
+
+    def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
+        index = (*index, *[slice(None)] * (self.ndim - len(index)))
+        try:
+            block = np.asarray(self._data[self._turned(index)], self.dtype)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ValueError(f"cannot read {self._where}: {error}") from error
+        if self._transposed and all(isinstance(each, slice) for each in index[-2:]):
+            return block.swapaxes(-1, -2)
+        return block
+
+    def _turned(self, axes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*axes[:-2], axes[-1], axes[-2]) if self._transposed else tuple(axes)
+
+
+def _largest(data: Any) -> int:
+    return max(max(-int(block.min()), int(block.max())) for block in _bands(data))
+
+
+def _bands(data: Any) -> Iterator[np.ndarray]:
+    shape = data.shape
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= _SCANNED_ENTRIES)
+    step = _SCANNED_ENTRIES // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield data[(*outer, slice(start, start + step))]
