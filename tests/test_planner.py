@@ -104,7 +104,7 @@ def test_devices_share_the_hosts_memory():
     assert speed_up(packing=1e10) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (8192, 4096), (32768, 8192)])
+@pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (12288, 6144), (32768, 8192)])
 def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, depth):
     plan = planner.plan(machine(*H200.devices, on=H200.host), cube(n))
     assert [blocking.depth for blocking in plan.tiling.blockings.values()] == [depth]
