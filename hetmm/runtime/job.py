@@ -33,7 +33,7 @@ from hetmm.runtime.work import LaneWork, SharedWork
 if TYPE_CHECKING:
     from hetmm.runtime.engines import Engines
 
-_OUT_OF_MEMORY_RETRIES = 4
+_OUT_OF_MEMORY_RETRIES = 6
 _WIND_DOWN_SECONDS = 0.3  # for an engine to let go of the operands; one that is compiling cannot
 
 
