@@ -34,7 +34,7 @@ def test_every_layout(dtype, m, n, k):
 @pytest.mark.parametrize("winograd", [0, 1])
 def test_long_products_in_steps_with_and_without_it(monkeypatch, available, winograd):
     monkeypatch.setattr(cblas, "available", lambda: available)
-    monkeypatch.setattr("hetmm.planning.tiling._LONGEST_BLAS_CALL_SECONDS", 1e-5)
+    monkeypatch.setattr("hetmm.planning.tiling._LONGEST_BLAS_CALL_SECONDS", 2e-6)
     a, b = whole_numbers((70, 3001)), whole_numbers((3001, 90), seed=1)
     steps = []
     with hetmm.Scheduler([], winograd=winograd, progress=lambda *x: steps.append(x)) as scheduler:

@@ -214,6 +214,7 @@ def test_dask_takes_what_matmul_takes(packed):
 def test_dask_leaves_a_memory_map_on_disk(tmp_path):
     mapped = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "float32", (600, 500))
     view = mapped[::-2, 3:]
+    needed("dask")
     lazy = needed("hetmm.dask").matmul(view.T, view)
     sent = pickle.dumps(lazy)
     assert len(sent) < view.nbytes / 20

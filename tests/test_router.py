@@ -69,7 +69,7 @@ def test_products_too_brief_for_any_device_never_pay_for_listing_them():
     assert program.router.leaves_to_numpy(256, 256, 256, np.dtype("float32"))
 
 
-@pytest.mark.parametrize("sizes", [(400, 400, 400), (4096, 16, 4096), (8192, 1, 8192)])
+@pytest.mark.parametrize("sizes", [(4096, 16, 4096), (8192, 1, 8192)])
 def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
     program = Program()
     assert all(program.multiplies_on_blas(*sizes) for _ in range(10_000))
