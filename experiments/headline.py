@@ -17,7 +17,7 @@ from experiments.records import RESULTS
 from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
 
-_PROFILE = RESULTS / "tuning" / "profile.json"  # of the machine that the results are from
+_PROFILE = "nvidia-h100"  # the kind of machine that the results are from
 _PEER_COLOURS = {
     "PyTorch pinned": plots.SKY,
     "cuBLASXt": plots.GREEN,
@@ -58,9 +58,10 @@ def draw(record: dict[str, Any], profile: Profile) -> Any:
         if timed := [n for n in sizes if rates[n]]:
             panel.plot(timed, [rates[n] for n in timed], "o-", color=colour, label=name)
     plots.size_axis(panel, sizes)
-    panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.2 * sizes[-1]))
+    panel.set(ylabel="TFLOP/s (labels: times the best peer)", xlim=(None, 1.3 * sizes[-1]))
     plots.log_scale(panel.yaxis)
-    panel.legend(loc="lower right")
+    panel.set_ylim(top=4 * max(limits))  # room for the legend
+    panel.legend(loc="upper left", ncols=2, fontsize="small")
     return figure
 
 
