@@ -140,7 +140,7 @@ def bytes_of_panel(kernel, problem, items, rows, depth):
 
 
 def buffers_at_once(problem, task, blocking):
-    """The bytes of each buffer that a task's first step needs, going by its tiles alone."""
+    """The bytes of each buffer that a task holds, going by its tiles alone."""
     depth, items = max(map(len, task.steps(blocking.depth))), len(task.tiles[0].items)
     blocks = {("left", tile.rows) for tile in task.tiles}
     blocks |= {("left" if problem.symmetric else "right", tile.columns) for tile in task.tiles}
@@ -150,6 +150,8 @@ def buffers_at_once(problem, task, blocking):
     if "complex" in problem.dtype:  # four real products for each entry, besides the entry
         tiles += [4 * size * problem.itemsize // 2 for size in entries]
     panels = [bytes_of_panel(blocking.kernel, problem, *shape) for shape in shapes]
+    if blocking.group is None:  # the panels of every step stay, for later tiles
+        panels *= len(list(task.steps(blocking.depth)))
     return [*tiles, *panels, max(map(math.prod, shapes)) * problem.itemsize]
 
 
