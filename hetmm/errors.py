@@ -3,6 +3,8 @@
 import sys
 import warnings
 
+_OURS = "hetmm.", "functools"  # a cached property puts a frame of the latter between ours
+
 
 class DeviceError(RuntimeError):
     """No engine that the options allow is able to do the work."""
@@ -23,6 +25,6 @@ class OutOfMemory(EngineFault):
 def warn_caller(message: str, category: type[Warning] = DeviceWarning) -> None:
     """Warn from the user's line, however deep in hetmm this is."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hetmm."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)

@@ -100,6 +100,18 @@ def test_bad_options_are_named_and_leave_the_default_scheduler_alone(name, value
     assert hetmm.default_scheduler() is default
 
 
+def test_the_environment_variable_takes_none_as_the_flag_does(monkeypatch):
+    monkeypatch.setenv("HETMM_DEVICES", "none")
+    plan = hetmm.Scheduler(profile="a8-3850").plan(3000, 3000, 3000)
+    assert {leaf.strategy for leaf in plan.leaves} == {"blas"}
+
+
+def test_a_limit_for_a_device_that_is_not_here(device):
+    with pytest.warns(UserWarning, match="device 99") as caught:
+        hetmm.Scheduler([device], memory_limit={99: 1 << 20})
+    assert caught[0].filename == __file__
+
+
 def test_a_bad_environment_variable(monkeypatch):
     monkeypatch.setenv("HETMM_DEVICES", "gpu")
     with pytest.raises(ValueError, match="HETMM_DEVICES"):

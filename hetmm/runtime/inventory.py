@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hetmm.engines import hardware
+from hetmm.errors import warn_caller
 from hetmm.host import cblas, processor
 from hetmm.planning.machine import (
     BLAS_SCRATCH_BYTES,
@@ -81,6 +82,9 @@ class Inventory:
             raise ValueError(
                 f"there is no device {max(indices)}: {listed or hardware.why_no_devices()}"
             )
+        limits = self._options.memory_limit
+        if isinstance(limits, dict) and (absent := [x for x in limits if x >= len(present)]):
+            warn_caller(f"memory_limit names device {absent[0]}, which is not here", UserWarning)
         return dict(zip(_distinct([device.name for device in chosen]), chosen, strict=True))
 
     @functools.cached_property

@@ -53,9 +53,9 @@ def _devices(value: Any, name: str) -> tuple[int, ...] | None:
         text = os.environ.get("HETMM_DEVICES")
         if text is None:
             return None
-        words = [word.strip() for word in text.split(",")] if text.strip() else []
+        words = [] if text.strip() in ("", "none") else [x.strip() for x in text.split(",")]
         if not all(word.isdecimal() for word in words):
-            raise ValueError(f"HETMM_DEVICES must be indices such as 0,1, not {text!r}")
+            raise ValueError(f"HETMM_DEVICES must be indices such as 0,1, or none, not {text!r}")
         return tuple(map(int, words))
     if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list of indices into hetmm.devices(), not {value!r}")
