@@ -25,6 +25,7 @@ UPLOAD_RING_BYTES, DOWNLOAD_RING_BYTES = 128 << 20, 96 << 20  # pinning costs 0.
 CHUNK_BYTES = 32 << 20
 _LEAST_CHUNK_BYTES, _FINE_CHUNKS = 4 << 20, 4
 
+_MOST_DIRECT_TILES = 16
 _MOST_SHARED_DIRECT_BYTES = 1 << 20
 _LONGEST_DIRECT_SECONDS = 0.05  # Ctrl-C is not seen while a direct call waits
 
@@ -93,22 +94,17 @@ def chunk_count(size_bytes: int) -> int:
 
 def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bool:
     """Whether the product, alone on this device, is plain, brief and staged whole."""
-    m, n, k, shape = problem.m, problem.n, problem.k, blocking.shape
-    special = problem.symmetric or problem.left.steady or problem.right.steady or blocking.levels
-    if (
-        special
-        or blocking.group
-        or problem.count > 1
-        or problem.reals > 1
-        or not problem.suits_blas
-    ):
+    m, n, k = problem.m, problem.n, problem.k
+    plain = problem.count == problem.reals == 1 and problem.suits_blas and not problem.symmetric
+    special = problem.left.steady or problem.right.steady or blocking.levels or blocking.group
+    if not plain or special or m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
         return False
     up_bytes, down_bytes = (m + n) * k * problem.itemsize, m * n * problem.itemsize
     if engine.profile.shares_host_memory:  # staging is then a needless copy
-        return up_bytes + down_bytes <= _MOST_SHARED_DIRECT_BYTES and m * n <= 16 * shape.entries
+        return up_bytes + down_bytes <= _MOST_SHARED_DIRECT_BYTES
     seconds = problem.flops / engine.kernels(problem)[-1].rates[-1].flops_per_second
     fits = up_bytes <= UPLOAD_RING_BYTES and down_bytes <= DOWNLOAD_RING_BYTES
-    return fits and seconds < _LONGEST_DIRECT_SECONDS and m * n <= 16 * shape.entries
+    return fits and seconds < _LONGEST_DIRECT_SECONDS
 
 
 def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
