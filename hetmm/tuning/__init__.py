@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import datetime
-import warnings
 from collections.abc import Callable, Sequence
 
 import hetmm
-from hetmm.errors import DeviceError, DeviceWarning, EngineFault
+from hetmm.errors import DeviceError, EngineFault, warn_caller
 from hetmm.profiles.schema import Device, Profile
 
 _HOST_SHARE = 0.15
@@ -33,6 +32,6 @@ def tune(
             announce(f"{device.name}: fitting the cost model")
             fitted.append(pipeline.fit(host, device, profile))
         except (EngineFault, DeviceError) as fault:
-            warnings.warn(f"{device.name} is left out: {fault}", DeviceWarning, stacklevel=2)
+            warn_caller(f"{device.name} is left out: {fault}")
     provenance = f"Measured by `hetmm tune` {hetmm.__version__} on {datetime.date.today()}."
     return Profile(name, provenance, fitted[0][0] if fitted else host, tuple(x for _, x in fitted))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from hetmm.engines.opencl.timers import DeviceTimers
-from hetmm.errors import DeviceWarning, EngineFault
+from hetmm.errors import EngineFault, warn_caller
 from hetmm.profiles import files, lookup
 from hetmm.profiles.kernels import PORTABLE
 from hetmm.profiles.schema import Device, DeviceProfile, KernelProfile, Rate
@@ -36,7 +35,7 @@ def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> 
         except EngineFault as fault:
             if kernel.name == PORTABLE:
                 raise
-            warnings.warn(f"{kernel.name} is left out: {fault}", DeviceWarning, stacklevel=2)
+            warn_caller(f"{kernel.name} is left out: {fault}")
     up = down = _NO_COPY_BYTES_PER_SECOND
     if not device.shares_host_memory:
         up, down = map(timing.rounded, timers.link_bytes_per_second())
