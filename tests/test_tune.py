@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from command_line import hetmm_command
 from support import launches, whole_numbers
 
 import hetmm
@@ -9,6 +10,7 @@ from hetmm import cli
 from hetmm.errors import EngineFault
 from hetmm.profiles import files
 from hetmm.tuning import device as device_tuning
+from hetmm.tuning import timing
 
 
 @pytest.fixture
@@ -16,7 +18,8 @@ def brief(monkeypatch, tmp_path):
     """Tuning at small sizes, for a user whose profiles are in the folder that this returns."""
     monkeypatch.setattr(files, "user_folder", lambda: tmp_path / "profiles")
     monkeypatch.setattr("hetmm.tuning.host._PACKED_BYTES", 32 << 20)
-    monkeypatch.setattr("hetmm.tuning.device._SIZES", (128, 256))
+    monkeypatch.setattr("hetmm.tuning.host._SIZES", (16, 32))  # one thread, however busy the host
+    monkeypatch.setattr("hetmm.tuning.device._SIZES", (128,))
     monkeypatch.setattr("hetmm.tuning.device._SUSTAINED_SECONDS", 0.01)
     trials = {None: ((64, 64, 64), (512, 128, 256)), 64: ((128, 128, 128),)}
     monkeypatch.setattr("hetmm.tuning.pipeline._TRIALS", trials)
@@ -68,3 +71,43 @@ def test_the_search_discards_parameters_that_answer_wrongly():
             return lambda n: 1 / parameters["speed"]
 
     assert device_tuning._search(Timers(), np.dtype("f"), 64, deadline=np.inf) == {"speed": 3}
+
+
+def test_tune_says_where_it_saved_and_how_to_undo_that(brief, tmp_path):
+    line, path = "tune --devices none --seconds 1", brief / "default.json"
+    first = hetmm_command(f"{line} --pin --k0 77").out
+    assert f"Saved {path}\nEvery later run uses it. To undo that, delete that file." in first
+
+    assert f"rename {path}.old, the profile before, to default.json" in hetmm_command(line).out
+    assert [profile.k0 for profile in files.users_own()] == [None]
+    (brief / "default.json.old").replace(path)
+    assert [profile.k0 for profile in files.users_own()] == [77]
+
+    elsewhere = tmp_path / "node.json"
+    assert f"--profile {elsewhere}" in hetmm_command(f"{line} -o {elsewhere}").out
+
+
+def test_a_busy_machine_is_refused_and_keeps_its_profile(brief, monkeypatch):
+    brief.mkdir()
+    (brief / "default.json").write_text("as it was")
+    monkeypatch.setattr("hetmm.tuning.host._SIZES", (64, 128, 256))
+    seconds = iter([0.01, *[1e-5, 0.032] * 3])  # the packing, then BLAS's threads wait for cores
+    monkeypatch.setattr(timing, "median_seconds", lambda run, budget: next(seconds))
+    outcome = hetmm_command("tune --devices none --seconds 1")
+    assert outcome.status == 1
+    assert "52.4 GFLOP/s at n = 64, but 131 MFLOP/s at n = 128" in outcome.err
+    assert [path.read_text() for path in brief.iterdir()] == ["as it was"]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "kept"),
+    [
+        ([(50, 10, 90)], (50, 10, 90)),
+        ([(50, 80, 10), (50, 80, 90)], (50, 80, 90)),
+        ([(50, 1, 90), (50, 80, 1), (50, 80, 70)], (50, 80, 70)),
+    ],
+)
+def test_rates_that_collapse_are_measured_again(attempts, kept):
+    script = (rate for attempt in attempts for rate in attempt)
+    rates = timing.rates(lambda n: 2 * n**3 / next(script), (1, 2, 4), np.inf)
+    assert tuple(rate.flops_per_second for rate in rates) == kept

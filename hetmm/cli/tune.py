@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
     options |= {"devices": [device.index for device in devices], "profile": profile}
     thresholds = session_of(hetmm.Scheduler(**options)).thresholds("float32")
     found = {name: getattr(thresholds, name) for name in _THRESHOLDS}
+    undo = "delete that file"
+    if arguments.output is None and path.exists():
+        undo = f"rename {shutil.copy2(path, f'{path}.old')}, the profile before, to {path.name}"
     files.save(replace(profile, **found) if arguments.pin else profile, path)
 
     _show(profile)
@@ -55,6 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
         show(f"{label:16}{'never reached' if found[name] is None else found[name]}")
     state = "pinned" if arguments.pin else "not pinned, so the cost model decides for each shape"
     show("", f"Those are for square float32 products, and are {state}.", f"Saved {path}")
+    if path.suffix == ".json" and path.parent.resolve() == files.user_folder().resolve():
+        show(f"Every later run uses it. To undo that, {undo}.")
+    else:
+        show(f"It is used only where it is named, as in --profile {path}")
 
 
 def _check_writable(path: Path) -> None:

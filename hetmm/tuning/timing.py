@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
+from hetmm import units
 from hetmm.profiles.schema import Rate
+
+_ATTEMPTS = 3
+# Larger products run no slower than smaller ones, unless threads are waiting for a core. A size
+# on the way may dip, where BLAS first wakes its threads. The last one prices every large product.
+_DEEPEST_DIP, _DEEPEST_LAST_DIP = 10, 2.5
 
 
 def median_seconds(run: Callable[[], object], budget_seconds: float, most_runs: int = 15) -> float:
@@ -21,9 +27,38 @@ def median_seconds(run: Callable[[], object], budget_seconds: float, most_runs: 
 
 
 def rates(
-    seconds_at: Callable[[int], float], sizes: Iterable[int], longest_seconds: float
+    seconds_at: Callable[[int], float], sizes: Sequence[int], longest_seconds: float
 ) -> tuple[Rate, ...]:
-    """Rates at doubling sizes, until the next would take longer than `longest_seconds`."""
+    """Rates at doubling sizes, until the next would take longer than `longest_seconds`.
+
+    Rates that make no sense are measured again. Raises ValueError if they never do.
+    """
+    for _ in range(_ATTEMPTS):
+        measured = _rates(seconds_at, sizes, longest_seconds)
+        if not (collapse := _collapse(measured)):
+            return measured
+    raise ValueError(
+        f"{_ATTEMPTS} measurements in a row made no sense: {collapse}. The machine seems busy, "
+        "so nothing is saved. Tune it when it is idle"
+    )
+
+
+def _collapse(measured: Sequence[Rate]) -> str | None:
+    """In words, the first rate that is far below that of a smaller size."""
+    best = measured[0]
+    for rate in measured:
+        deepest = _DEEPEST_LAST_DIP if rate is measured[-1] else _DEEPEST_DIP
+        if deepest * rate.flops_per_second < best.flops_per_second:
+            return ", but ".join(
+                f"{units.flops(x.flops_per_second)}/s at n = {x.size}" for x in (best, rate)
+            )
+        best = max(best, rate, key=lambda x: x.flops_per_second)
+    return None
+
+
+def _rates(
+    seconds_at: Callable[[int], float], sizes: Sequence[int], longest_seconds: float
+) -> tuple[Rate, ...]:
     measured = []
     for n in sizes:
         seconds = seconds_at(n)
