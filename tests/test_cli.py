@@ -175,6 +175,15 @@ def test_bench_names_the_engine(device):
     assert [row.split()[0] for row in rows] == ["65×65×65", "130×7×257"]
 
 
+def test_bench_prints_nothing_but_json_when_asked(device):
+    outcome = hetmm_command(f"bench 130x7x257 --json --dtype float64 --devices {device} --no-cpu")
+    (row,) = json.loads(outcome.out)["rows"]
+    assert Shape.of(row) == Shape(130, 7, 257, "float64")
+    assert hetmm.devices()[device].name in row["hetmm"]["ran_on"]
+    assert row["ratio"] == row["numpy"]["seconds"] / row["hetmm"]["seconds"]
+    assert 0 < row["hetmm"]["error"] < 1e-14
+
+
 def test_bench_fails_on_a_wrong_answer(monkeypatch):
     matmul = hetmm.Scheduler.matmul
     monkeypatch.setattr(

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+import hetmm
+from hetmm.tuning.output import format_engines
+
+Row = dict[str, Any]
+"""Figures, as they are written in JSON."""
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_REPEATS = 5
+_ENOUGH_SECONDS = 2.0  # a product is not repeated once its timed runs add up to this
+_SHORTEST_RUN_SECONDS = 0.005  # checking lets threads fall asleep, so a run repeats a briefer call
 _BAND_ENTRIES = 1 << 21
 _SAMPLES = 24
 _PAGE_BYTES = 4096
@@ -32,6 +42,10 @@ class Shape:
     k: int
     dtype: str = "float32"
     gram: bool = False
+
+    @classmethod
+    def of(cls, row: Row) -> Shape:
+        return cls(row["m"], row["n"], row["k"], row["dtype"])
 
     @property
     def flops(self) -> int:
@@ -82,6 +96,37 @@ class CheckedProduct:
         answer = multiply()
         seconds = time.perf_counter() - start
         return seconds, self.error(fetch(answer))
+
+    def score(self, matmul: Callable[..., np.ndarray]) -> Row:
+        """The median time after a warm-up, and the largest error of any run."""
+        runs: list[float] = []
+
+        def run() -> np.ndarray:
+            calls: list[float] = []
+            while sum(calls) < _SHORTEST_RUN_SECONDS:
+                start = time.perf_counter()
+                matmul(self.a, self.b, out=self.out)
+                calls.append(time.perf_counter() - start)
+            runs.append(statistics.median(calls))
+            return self.out
+
+        _, worst = self.attempt(run)
+        runs.clear()
+        while len(runs) < _REPEATS and sum(runs) < _ENOUGH_SECONDS:
+            worst = max(worst, self.attempt(run)[1])
+        seconds = statistics.median(runs)
+        teraflops = self.shape.flops / seconds / 1e12
+        return {"seconds": seconds, "teraflops": teraflops, "error": worst, "runs": runs}
+
+    def score_on(self, scheduler: hetmm.Scheduler) -> Row:
+        """With the engines that ran. Raises DeviceError for a wrong answer."""
+        score, engines = self.score(scheduler.matmul), format_engines(scheduler.report)
+        if score["error"] > self.shape.tolerance:
+            raise hetmm.DeviceError(
+                f"wrong answer at {self.shape} from {engines}: "
+                f"the error is {score['error']:.1e}, and {self.shape.tolerance:.1e} is allowed"
+            )
+        return score | {"ran_on": engines}
 
     def error(self, c: np.ndarray) -> float:
         """The relative Frobenius error on the sample; inf if any entry is NaN or unwritten."""

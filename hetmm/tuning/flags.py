@@ -25,6 +25,15 @@ def positive_number(text: str) -> int:
     return int(text)
 
 
+def product_size(text: str) -> tuple[int, int, int]:
+    match [positive_number(part) for part in text.replace("×", "x").split("x")]:
+        case [n]:
+            return n, n, n
+        case [m, n, k]:
+            return m, n, k
+    raise argparse.ArgumentTypeError(f"{text!r} is neither N nor MxNxK")
+
+
 def levels(text: str) -> int | str:
     return text if text == "auto" else whole_number(text)
 
