@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments import plots
 from experiments.command import Parser
-from experiments.records import RESULTS
+from experiments.records import IMAGES, RESULTS
 from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
+from hetmm.tuning import plots
 
 _PROFILE = "nvidia-h100"  # the kind of machine that the results are from
 _PEER_COLOURS = {
@@ -69,7 +69,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("experiments.headline", __doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS / "peers.json")
     parser.add_argument("--profile", default=_PROFILE, help="gives the hardware's limit")
-    parser.add_argument("--image", type=Path, default=plots.IMAGES / "peers.png", metavar="FILE")
+    parser.add_argument("--image", type=Path, default=IMAGES / "peers.png", metavar="FILE")
     arguments = parser.parse_args(argv)
     record = json.loads(arguments.results.read_text(encoding="utf-8"))
     plots.save(draw(record, files.find(arguments.profile)), arguments.image)

@@ -11,6 +11,7 @@ from typing import Any
 from experiments import machine
 
 RESULTS = Path(__file__).resolve().parent / "results"
+IMAGES = RESULTS.parents[1] / "docs" / "images"
 
 Row = dict[str, Any]
 

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments import plots
 from experiments.command import Parser
+from experiments.records import IMAGES
 from hetmm.engines.protocol import ACTIVITIES
+from hetmm.tuning import plots
 
 Span = tuple[float, float]
 """A start and a duration, in milliseconds."""
@@ -92,7 +93,7 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("experiments.timeline", __doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--call", type=int, default=-1, help="its index (default: -1, the last)")
-    parser.add_argument("--image", type=Path, default=plots.IMAGES / "timeline.png", metavar="PNG")
+    parser.add_argument("--image", type=Path, default=IMAGES / "timeline.png", metavar="PNG")
     arguments = parser.parse_args(argv)
     try:
         call = read_call(arguments.trace, arguments.call)

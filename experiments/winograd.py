@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 import hetmm
-from experiments import plots
 from experiments.command import Parser
-from experiments.records import RESULTS, Record, Row
+from experiments.records import IMAGES, RESULTS, Record, Row
+from hetmm.tuning import plots
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 from hetmm.tuning.flags import device_indices, positive_number
 from hetmm.tuning.output import format_engines
@@ -128,7 +128,7 @@ def main(argv: Sequence[str]) -> int:
     add("--repeats", type=positive_number, default=3)
     add("--devices", type=device_indices, metavar="0,1", help="default: all GPUs")
     add("--results", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
-    add("--images", type=Path, default=plots.IMAGES, metavar="DIR", help="for the plot")
+    add("--images", type=Path, default=IMAGES, metavar="DIR", help="for the plot")
     add("--replot", action="store_true", help="measure nothing: read the JSON")
     arguments = parser.parse_args(argv)
 

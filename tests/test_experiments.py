@@ -16,6 +16,7 @@ from hetmm.profiles import files
 @pytest.fixture(autouse=True)
 def _no_resting(monkeypatch):
     monkeypatch.setattr(bench, "let_blas_rest", lambda: None)
+    monkeypatch.setattr("hetmm.tuning.sweep.let_blas_rest", lambda: None)
 
 
 def test_every_experiment_measures_then_replots(device, tmp_path):
@@ -28,8 +29,9 @@ def test_every_experiment_measures_then_replots(device, tmp_path):
 
     records = {name: Record.read(tmp_path / f"{name}.json") for name in tuning.EXPERIMENTS}
     assert all((tmp_path / f"tuning-{name}.png").exists() for name in records)
-    assert "named twice" in records["k1"].distinct("devices")[0]
-    assert records["recursion"].distinct("leaves", memory_limit=None) == [1, 512, 64, 8]
+    assert "named 2 times" in records["k1"].distinct("devices")[0]
+    assert records["recursion"].distinct("leaves") == [512, 64, 8, 1]
+    assert records["limited"].rows[0]["options"]["memory_limit"] == 1 << 20
     assert all(row["simulated"] for row in records["scaling"].rows)
     assert scaling.draw(records["scaling"]).get_suptitle().startswith("Simulated")
 

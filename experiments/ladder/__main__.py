@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import hetmm
-from experiments import plots
 from experiments.command import Parser
 from experiments.ladder import results
 from experiments.ladder.climb import Climb
 from experiments.ladder.rungs import RUNGS, Settings
-from experiments.records import RESULTS, Record
+from experiments.records import IMAGES, RESULTS, Record
+from hetmm.tuning import plots
 from hetmm.tuning.flags import positive_number, whole_number
 
 _GPU_SIZE = 4096  # a CPU's OpenCL driver would take minutes for each of the simple kernels
@@ -106,7 +106,7 @@ def _parser() -> Parser:
     add("--dtype", "TYPE", "float32", "float32 or float64", choices=("float32", "float64"))
     add("--repeats", "COUNT", 3, "timed runs", type=positive_number)
     add("--json", "FILE", RESULTS / "ladder.json", "the data; the table goes beside it", type=Path)
-    add("--image", "PNG", plots.IMAGES / "ladder.png", "the plot", type=Path)
+    add("--image", "PNG", IMAGES / "ladder.png", "the plot", type=Path)
     parser.add_argument("--no-plot", dest="plot", action="store_false", help="only measure")
     parser.add_argument("--replot", action="store_true", help="measure nothing: read the JSON")
     return parser

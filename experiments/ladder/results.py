@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from experiments import plots
 from experiments.records import Record, Row, markdown
 from hetmm import units
+from hetmm.tuning import plots
 
 _HEADINGS = ("rung", "host to host", "GFLOP/s", "speed-up", "kernel", "kernel GFLOP/s", "error")
 

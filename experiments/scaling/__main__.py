@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from experiments import plots, records
+from experiments import records
 from experiments.command import Parser
 from experiments.ladder.rungs import RUNGS
-from experiments.records import Record, Row
+from experiments.records import IMAGES, Record, Row
 from experiments.scaling import figures, launcher
 from experiments.scaling.workload import Workload
+from hetmm.tuning import plots
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 
 _LIMIT_SECONDS = 900
@@ -39,7 +40,7 @@ def main() -> None:
         f"n = {workload.size}, {workload.dtype}; local multiply: {workload.local or 'hetmm'}; "
         f"threads for each rank: {workload.threads}; {record.host}"
     )
-    plots.save(figures.scaling(record, caption), (arguments.output or plots.IMAGES) / f"{name}.png")
+    plots.save(figures.scaling(record, caption), (arguments.output or IMAGES) / f"{name}.png")
 
 
 def _parser() -> Parser:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from experiments import plots
 from experiments.records import Record, Row
+from hetmm.tuning import plots
 
 _PARTS = {"compute": plots.BLUE, "device transfer": plots.GREEN, "communication": plots.ORANGE}
 _KINDS = {"strong": "Strong: one product in all", "weak": "Weak: one product for each rank"}

@@ -15,11 +15,13 @@ import mpi4py
 import numpy as np
 
 import hetmm
-from experiments import plots, records
+from experiments import records
 from experiments.command import Parser
+from experiments.records import IMAGES
 from experiments.scaling import figures
 from hetmm.planning import planner
 from hetmm.planning.shapes import Problem, Side
+from hetmm.tuning import plots
 
 _NODES = (1, 2, 4, 8, 16, 32, 64)
 _FLOAT32 = np.dtype("float32")
@@ -86,7 +88,7 @@ def main() -> None:
     print(records.markdown(["Nodes", *seconds], zip(_NODES, *columns, strict=True), text=0))
     caption = f"n = {n}, float32, one {arguments.profile} a node, {arguments.gigabits:g} Gb/s"
     figure = figures.projection(_NODES, seconds, caption)
-    plots.save(figure, plots.IMAGES / "scaling-projection.png")
+    plots.save(figure, IMAGES / "scaling-projection.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Sweep the scheduler's thresholds and check its cost model. Each writes data and a plot.
 
-  recursion  one product at each recursion point, with and without a memory limit
+  recursion  one product at each recursion point
+  limited    the same, with too little memory on the device
   k0         BLAS against one device, over n
   k1         one device against all, over n
   engines    each alone, on a product each and all on one, beside the paper's policy
@@ -9,6 +10,7 @@
   scripts    whole scripts in new processes, against NumPy
   scaling    simulated: 1 to 8 GPUs, and GPU + APU + CPU
 
+The first four are runs of `hetmm sweep`, to which --rounds does not apply.
 With only one device, k1 and engines name it twice, and their plots say so.
 
     python -m experiments.tuning
@@ -28,12 +30,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments import plots
 from experiments.command import Parser
-from experiments.records import RESULTS, Record, Row
+from experiments.records import IMAGES, RESULTS, Record, Row
 from experiments.stopwatch import Missing
-from experiments.tuning import engines, model, recursion, scaling, scripts, small, thresholds
+from experiments.tuning import engines, model, scaling, scripts, small, thresholds
 from experiments.tuning.bench import Bench
+from hetmm.tuning import plots
 from hetmm.tuning.flags import device_indices, positive_number
 
 
@@ -45,7 +47,8 @@ class Experiment:
 
 
 EXPERIMENTS = {
-    "recursion": Experiment(recursion.measure, recursion.draw),
+    "recursion": Experiment(thresholds.measure_recursion, thresholds.draw),
+    "limited": Experiment(thresholds.measure_limited_recursion, thresholds.draw),
     "k0": Experiment(thresholds.measure_k0, thresholds.draw),
     "k1": Experiment(thresholds.measure_k1, thresholds.draw),
     "engines": Experiment(engines.measure, engines.draw),
@@ -102,7 +105,7 @@ def _parser() -> Parser:
     add("--rounds", type=positive_number, default=3, help="the fewest timed runs (default: 3)")
     add("--profile", default="nvidia-h200", help="whose GPU is simulated (default: %(default)s)")
     add("--results", type=Path, default=RESULTS / "tuning", metavar="DIR", help="for the JSON")
-    add("--images", type=Path, default=plots.IMAGES, metavar="DIR", help="for the plots")
+    add("--images", type=Path, default=IMAGES, metavar="DIR", help="for the plots")
     add("--no-plot", dest="plot", action="store_false", help="only measure")
     add("--replot", action="store_true", help="measure nothing: read the JSON")
     return parser

@@ -52,7 +52,6 @@ class Variant:
             details={
                 "predicted_seconds": plan.predicted_seconds,
                 "leaves": len(plan.leaves),
-                "leaf_edge": max(max(leaf.m, leaf.n) for leaf in plan.leaves),
                 **details,
             },
             ran_on=lambda: format_engines(scheduler.report),

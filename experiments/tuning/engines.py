@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from experiments import plots
 from experiments.records import Record, Row
 from experiments.tuning.bench import Bench, Variant, caption, describe
+from hetmm.tuning import plots
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _SIZES = (1024, 2048, 3000, 4096, 6000, 8192)

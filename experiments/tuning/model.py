@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from experiments import plots
 from experiments.records import Record, Row, markdown
 from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm import units
+from hetmm.tuning import plots
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 _SQUARES = (4096, 8192, 12288)

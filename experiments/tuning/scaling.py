@@ -9,11 +9,11 @@ from typing import Any
 from unittest import mock
 
 import hetmm
-from experiments import plots
 from experiments.records import Record, Row
 from experiments.tuning.bench import Bench
 from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
+from hetmm.tuning import plots
 
 _GPU_SIZES = (8192, 16384, 32768, 65536, 131072)
 _MOST_GPUS = 8

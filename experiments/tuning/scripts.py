@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import hetmm
-from experiments import plots
 from experiments.records import Record, Row, markdown
 from experiments.tuning.bench import Bench
 from hetmm import units
+from hetmm.tuning import plots
 from hetmm.tuning.benchmark import Shape, let_blas_rest
 
 _ROOT = Path(__file__).resolve().parents[2]

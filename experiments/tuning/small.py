@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 import hetmm
-from experiments import plots
 from experiments.records import Record, Row, markdown
 from experiments.stopwatch import Missing
 from experiments.tuning import scaling
 from experiments.tuning.bench import Bench, Variant, caption, describe
 from hetmm import units
+from hetmm.tuning import plots
 from hetmm.tuning.benchmark import CheckedProduct
 from hetmm.tuning.output import format_engines
 

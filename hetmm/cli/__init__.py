@@ -16,12 +16,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import hetmm
-from hetmm.cli import bench, multiply, plan, probe, tune
+from hetmm.cli import bench, multiply, plan, probe, sweep, tune
 from hetmm.tuning.flags import add_scheduler_flags
 
 __all__ = ["main"]
 
-_COMMANDS = {"probe": probe, "plan": plan, "multiply": multiply, "bench": bench, "tune": tune}
+_COMMANDS = {
+    "probe": probe,
+    "plan": plan,
+    "multiply": multiply,
+    "bench": bench,
+    "tune": tune,
+    "sweep": sweep,
+}
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
 
 

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
-
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = COLOURS = (
     "#0072b2",
@@ -73,10 +71,10 @@ def log_scale(axis: Any) -> None:
     """Make a panel's `xaxis` or `yaxis` logarithmic, and label it with plain numbers."""
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})
     low, high = axis.get_view_interval()
-    narrow = high < 30 * low
+    digits = "23456789" if high < 5 * low else "25" if high < 30 * low else ""
 
     def minor(value: float, _: int) -> str:
-        return f"{value:,g}" if narrow and f"{value:e}"[0] in "25" else ""
+        return f"{value:,g}" if f"{value:e}"[0] in digits else ""
 
     axis.set_major_formatter(lambda value, _: f"{value:,.10g}")
     axis.set_minor_formatter(minor)
@@ -91,4 +89,4 @@ def save(drawn: Any, path: Path) -> None:
     pixels, size = FigureCanvasAgg(drawn).print_to_buffer()
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.quantize(_PALETTE_SIZE, Image.Quantize.MEDIANCUT).save(path, optimize=True)
+    image.quantize(_PALETTE_SIZE, Image.Quantize.MEDIANCUT).save(path, "PNG", optimize=True)
