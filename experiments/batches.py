@@ -15,7 +15,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,7 +123,7 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("experiments.batches", __doc__)
     parser.add_argument("--devices", type=device_indices, metavar="0,1", help="default: all GPUs")
     parser.add_argument("--scale", type=float, default=1.0, help="multiply every count by this")
-    parser.add_argument("--json", type=Path, default=RESULTS / "batches.json", metavar="FILE")
+    parser.add_output("--json", RESULTS / "batches.json", "FILE", "the data")
     arguments = parser.parse_args(argv)
     command = parser.command(argv)
     record = Record.collect(arguments.json, command, measure(arguments.devices, arguments.scale))

@@ -5,6 +5,12 @@ from __future__ import annotations
 import argparse
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+DRAFTS = ROOT / "build"
+"""Stands for the repository's root, in the paths of results that are not to be published."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,6 +22,24 @@ class Parser(argparse.ArgumentParser):
             description=docstring,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        self._published: dict[str, Path] = {}
+
+    def add_output(self, flag: str, published: Path, metavar: str, meaning: str) -> None:
+        """A path that is `published` with --publish, and its like under `DRAFTS` without."""
+        if not self._published:
+            text = "overwrite the published results and plots, rather than those under build/"
+            self.add_argument("--publish", action="store_true", help=text)
+        text = f"{meaning} (default: build/{published.relative_to(ROOT)})"
+        action = self.add_argument(flag, type=Path, metavar=metavar, help=text)
+        self._published[action.dest] = published
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments = super().parse_args(args, namespace)
+        for name, path in self._published.items():
+            if getattr(arguments, name) is None:
+                draft = DRAFTS / path.relative_to(ROOT)
+                setattr(arguments, name, path if arguments.publish else draft)
+        return arguments
 
     def command(self, argv: Sequence[str]) -> str:
         return shlex.join([*self.prog.split(), *argv])

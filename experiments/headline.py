@@ -69,7 +69,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("experiments.headline", __doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS / "peers.json")
     parser.add_argument("--profile", default=_PROFILE, help="gives the hardware's limit")
-    parser.add_argument("--image", type=Path, default=IMAGES / "peers.png", metavar="FILE")
+    parser.add_output("--image", IMAGES / "peers.png", "FILE", "the plot")
     arguments = parser.parse_args(argv)
     record = json.loads(arguments.results.read_text(encoding="utf-8"))
     plots.save(draw(record, files.find(arguments.profile)), arguments.image)

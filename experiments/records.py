@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from experiments import machine
+from experiments.command import ROOT
 
-RESULTS = Path(__file__).resolve().parent / "results"
-IMAGES = RESULTS.parents[1] / "docs" / "images"
+RESULTS = ROOT / "experiments" / "results"
+IMAGES = ROOT / "docs" / "images"
 
 Row = dict[str, Any]
 
@@ -33,6 +34,7 @@ class Record:
         if record.rows:
             record.versions.update(machine.versions())
             record._write(path)
+            print(f"Saved {path}")
         return record
 
     @classmethod

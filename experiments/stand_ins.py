@@ -126,7 +126,7 @@ class StandIn:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("experiments.stand_ins", __doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the median run counts")
-    parser.add_argument("--json", type=Path, default=RESULTS / "stand_ins.json")
+    parser.add_output("--json", RESULTS / "stand_ins.json", "FILE", "the data")
     arguments = parser.parse_args(argv)
 
     a, b = np.random.default_rng(0).integers(-3, 4, (2, N, N)).astype("float32")

@@ -93,7 +93,7 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("experiments.timeline", __doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--call", type=int, default=-1, help="its index (default: -1, the last)")
-    parser.add_argument("--image", type=Path, default=IMAGES / "timeline.png", metavar="PNG")
+    parser.add_output("--image", IMAGES / "timeline.png", "PNG", "the plot")
     arguments = parser.parse_args(argv)
     try:
         call = read_call(arguments.trace, arguments.call)

@@ -2,7 +2,7 @@
 
     python -m experiments.winograd cpu --sizes 8192 16384
     python -m experiments.winograd gpu --sizes 32768
-    python -m experiments.winograd --replot
+    python -m experiments.winograd --replot --publish
 
 `cpu` is compared with NumPy, and `gpu` with hetmm's own classic product.
 """
@@ -14,7 +14,6 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -127,8 +126,8 @@ def main(argv: Sequence[str]) -> int:
     add("--levels", nargs="+", type=positive_number, default=[1, 2, 3], metavar="L")
     add("--repeats", type=positive_number, default=3)
     add("--devices", type=device_indices, metavar="0,1", help="default: all GPUs")
-    add("--results", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
-    add("--images", type=Path, default=IMAGES, metavar="DIR", help="for the plot")
+    parser.add_output("--results", RESULTS, "DIR", "for the JSON")
+    parser.add_output("--images", IMAGES, "DIR", "for the plot")
     add("--replot", action="store_true", help="measure nothing: read the JSON")
     arguments = parser.parse_args(argv)
 
@@ -137,6 +136,8 @@ def main(argv: Sequence[str]) -> int:
         command = parser.command(argv)
         Record.collect(paths[arguments.place], command, measure(arguments))
     records = {place: Record.read(path) for place, path in paths.items() if path.exists()}
+    if not records:
+        parser.error(f"there is nothing to plot in {arguments.results}")
     plots.save(draw(records), arguments.images / "winograd.png")
     return 0 if all(record.all_right for record in records.values()) else 1
 

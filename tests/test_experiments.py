@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hetmm
-from experiments import timeline
-from experiments.records import Record
+from experiments import command, headline, timeline
+from experiments.records import IMAGES, RESULTS, Record
 from experiments.tuning import __main__ as tuning
 from experiments.tuning import bench, scaling
 from hetmm.profiles import files
@@ -57,6 +57,24 @@ def test_with_no_device_earlier_results_are_left_alone(tmp_path, capsys):
     assert tuning.main(["k0", "--devices", "none", "--results", str(tmp_path)]) == 0
     assert "skipped" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
+
+
+def test_published_results_are_overwritten_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "DRAFTS", tmp_path)
+    published = [
+        RESULTS / "tuning/scaling.json",
+        IMAGES / "tuning-scaling.png",
+        IMAGES / "peers.png",
+    ]
+    before = [path.read_bytes() for path in published]
+    monkeypatch.setattr(scaling, "_MOST_GPUS", 1)
+    assert tuning.main(["scaling"]) == 0
+    headline.main([])
+    assert [path.read_bytes() for path in published] == before
+    assert all((tmp_path / path.relative_to(command.ROOT)).exists() for path in published)
+
+    told = tuning._parser().parse_args(["--publish", "--images", "elsewhere"])
+    assert (told.results, str(told.images)) == (RESULTS / "tuning", "elsewhere")
 
 
 def test_a_variant_cannot_pass_on_the_answer_before_it():

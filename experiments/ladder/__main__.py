@@ -105,8 +105,8 @@ def _parser() -> Parser:
     add("--work-group", "EDGE", [8, Settings.work_group, 32], "of the device's groups", **edges)
     add("--dtype", "TYPE", "float32", "float32 or float64", choices=("float32", "float64"))
     add("--repeats", "COUNT", 3, "timed runs", type=positive_number)
-    add("--json", "FILE", RESULTS / "ladder.json", "the data; the table goes beside it", type=Path)
-    add("--image", "PNG", IMAGES / "ladder.png", "the plot", type=Path)
+    parser.add_output("--json", RESULTS / "ladder.json", "FILE", "the data, with a table beside it")
+    parser.add_output("--image", IMAGES / "ladder.png", "PNG", "the plot")
     parser.add_argument("--no-plot", dest="plot", action="store_false", help="only measure")
     parser.add_argument("--replot", action="store_true", help="measure nothing: read the JSON")
     return parser

@@ -118,7 +118,7 @@ def _parser() -> Parser:
     add = partial(parser.add_argument, type=positive_number)
     add("--size", default=1000, metavar="N", help="default: %(default)s")
     add("--block-size", nargs="+", default=[64, 256], metavar="EDGE", help="default: 64 256")
-    add("--json", type=Path, default=RESULTS / "cache_misses.json", metavar="FILE")
+    parser.add_output("--json", RESULTS / "cache_misses.json", "FILE", "the data")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     return parser
 

@@ -31,7 +31,7 @@ def main() -> None:
     print(f"The load average is {os.getloadavg()[0]:.1f}. Timings need an idle machine.")
     name = "-".join(filter(None, ("scaling", workload.local)))
     record = Record.collect(
-        (arguments.output or records.RESULTS) / f"{name}.json",
+        (arguments.output or arguments.results) / f"{name}.json",
         parser.command(sys.argv[1:]),
         _measure(workload, sorted({1, *arguments.ranks}), arguments.dask and not workload.local),
     )
@@ -40,7 +40,9 @@ def main() -> None:
         f"n = {workload.size}, {workload.dtype}; local multiply: {workload.local or 'hetmm'}; "
         f"threads for each rank: {workload.threads}; {record.host}"
     )
-    plots.save(figures.scaling(record, caption), (arguments.output or IMAGES) / f"{name}.png")
+    plots.save(
+        figures.scaling(record, caption), (arguments.output or arguments.images) / f"{name}.png"
+    )
 
 
 def _parser() -> Parser:
@@ -52,7 +54,9 @@ def _parser() -> Parser:
     parser.add_argument("--repeats", type=positive_number, default=15, help="Dask does a third")
     parser.add_argument("--local", choices=RUNGS, metavar="NAME", help="a rung of the ladder")
     parser.add_argument("--no-dask", dest="dask", action="store_false", help="implied by --local")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for both data and plot")
+    parser.add_output("--results", records.RESULTS, "DIR", "for the JSON")
+    parser.add_output("--images", IMAGES, "DIR", "for the plot")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for both")
     add_scheduler_flags(parser)
     return parser
 

@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=131072)
     parser.add_argument("--profile", default="nvidia-h200")
     parser.add_argument("--gigabits", type=float, default=100, help="the network, into each node")
+    parser.add_output("--image", IMAGES / "scaling-projection.png", "PNG", "the plot")
     arguments = parser.parse_args()
     n = arguments.size
     cluster = Cluster(hetmm.Scheduler(profile=arguments.profile), arguments.gigabits * 1e9 / 8)
@@ -88,7 +89,7 @@ def main() -> None:
     print(records.markdown(["Nodes", *seconds], zip(_NODES, *columns, strict=True), text=0))
     caption = f"n = {n}, float32, one {arguments.profile} a node, {arguments.gigabits:g} Gb/s"
     figure = figures.projection(_NODES, seconds, caption)
-    plots.save(figure, IMAGES / "scaling-projection.png")
+    plots.save(figure, arguments.image)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ The first four are runs of `hetmm sweep`, to which --rounds does not apply.
 With only one device, k1 and engines name it twice, and their plots say so.
 
     python -m experiments.tuning
+    python -m experiments.tuning recursion limited k0 k1 --publish
     python -m experiments.tuning k0 k1 --no-plot --results elsewhere
-    python -m experiments.tuning --replot
+    python -m experiments.tuning --replot --publish
     python -m experiments.tuning --devices 0 --scale 0.05
 """
 
@@ -27,7 +28,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from experiments.command import Parser
@@ -104,8 +104,8 @@ def _parser() -> Parser:
     add("--scale", type=float, default=1.0, help="multiply every measured size by this")
     add("--rounds", type=positive_number, default=3, help="the fewest timed runs (default: 3)")
     add("--profile", default="nvidia-h200", help="whose GPU is simulated (default: %(default)s)")
-    add("--results", type=Path, default=RESULTS / "tuning", metavar="DIR", help="for the JSON")
-    add("--images", type=Path, default=IMAGES, metavar="DIR", help="for the plots")
+    parser.add_output("--results", RESULTS / "tuning", "DIR", "for the JSON")
+    parser.add_output("--images", IMAGES, "DIR", "for the plots")
     add("--no-plot", dest="plot", action="store_false", help="only measure")
     add("--replot", action="store_true", help="measure nothing: read the JSON")
     return parser
