@@ -99,6 +99,16 @@ def test_a_busy_machine_is_refused_and_keeps_its_profile(brief, monkeypatch):
     assert [path.read_text() for path in brief.iterdir()] == ["as it was"]
 
 
+@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.parametrize(("worked", "warned"), [(0.4, True), (0.95, False)])
+def test_tune_warns_if_blas_had_to_share_its_core(worked, warned, brief, monkeypatch):
+    monkeypatch.setattr("hetmm.tuning.host.perf_counter", iter([0, 1]).__next__)
+    monkeypatch.setattr("hetmm.tuning.host.thread_time", iter([0, worked]).__next__)
+    outcome = hetmm_command("tune --devices none --seconds 1")
+    assert outcome.status == 0
+    assert ("hetmm: warning: BLAS had a core for only" in outcome.err) == warned
+
+
 @pytest.mark.parametrize(
     ("attempts", "kept"),
     [

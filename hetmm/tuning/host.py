@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from time import perf_counter, thread_time
+
 import numpy as np
 
+from hetmm.errors import warn_caller
 from hetmm.host import processor
 from hetmm.host.copier import Helpers
 from hetmm.profiles.schema import HostProfile, Rate
@@ -12,12 +15,14 @@ from hetmm.tuning import timing
 _SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _PACKED_BYTES = 512 << 20  # well past any cache
 _CHUNK_BYTES = 16 << 20
+_LEAST_SHARE_OF_A_CORE = 0.7  # BLAS keeps its caller's thread at work, unless the core is shared
 
 
 def measure(seconds: float) -> HostProfile:
     packing = _packing_bytes_per_second(seconds / 8)  # first, while BLAS's threads are asleep
     # A profile holds the rates of all the cores, whatever limit is on BLAS's threads just now.
     scale = processor.cores() / processor.blas_threads()
+    start, worked = perf_counter(), thread_time()
     single, double = (
         tuple(
             Rate(rate.size, timing.rounded(rate.flops_per_second * scale))
@@ -25,6 +30,13 @@ def measure(seconds: float) -> HostProfile:
         )
         for dtype in (np.float32, np.float64)
     )
+    # No error: under a container's quota the share is always low, and the rates are the true ones.
+    if (share := (thread_time() - worked) / (perf_counter() - start)) < _LEAST_SHARE_OF_A_CORE:
+        warn_caller(
+            f"BLAS had a core for only {share:.0%} of the time, so its rates are low. "
+            "If other programs were running, tune again when the machine is idle",
+            UserWarning,
+        )
     return HostProfile(processor.name(), processor.cores(), packing, single, double)
 
 
