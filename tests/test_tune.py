@@ -13,6 +13,11 @@ from hetmm.tuning import device as device_tuning
 from hetmm.tuning import timing
 
 
+@pytest.fixture(autouse=True)
+def _no_pause(monkeypatch):
+    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
+
+
 @pytest.fixture
 def brief(monkeypatch, tmp_path):
     """Tuning at small sizes, for a user whose profiles are in the folder that this returns."""

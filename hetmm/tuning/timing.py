@@ -10,6 +10,7 @@ from hetmm import units
 from hetmm.profiles.schema import Rate
 
 _ATTEMPTS = 3
+_PAUSE_SECONDS = 2.0  # for a brief load to pass
 # Larger products run no slower than smaller ones, unless threads are waiting for a core. A size
 # on the way may dip, where BLAS first wakes its threads. The last one prices every large product.
 _DEEPEST_DIP, _DEEPEST_LAST_DIP = 10, 2.5
@@ -33,7 +34,9 @@ def rates(
 
     Rates that make no sense are measured again. Raises ValueError if they never do.
     """
-    for _ in range(_ATTEMPTS):
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            time.sleep(_PAUSE_SECONDS)
         measured = _rates(seconds_at, sizes, longest_seconds)
         if not (collapse := _collapse(measured)):
             return measured
