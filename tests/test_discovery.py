@@ -37,6 +37,15 @@ class Card:
         return getattr(self._real, name)
 
 
+class AmdCard(Card):
+    """Its driver does not tell the PCI domain."""
+
+    def __init__(self, bus):
+        super().__init__(bus)
+        self.type, self.extensions = cl.device_type.GPU, "cl_amd_device_attribute_query"
+        self.topology_amd = SimpleNamespace(bus=bus, device=0, function=0)
+
+
 def platform_of(*devices):
     return SimpleNamespace(get_devices=lambda: devices)
 
@@ -52,6 +61,13 @@ def test_two_devices_of_one_name_stay_two(pocl_pair):
 def test_cards_are_told_apart_by_their_address(listing):
     assert len(listing([platform_of(Card(bus=1)), platform_of(Card(bus=1))])) == 1
     assert len(listing([platform_of(Card(bus=1), Card(bus=2))])) == 2
+
+
+@pytest.mark.parametrize("card", [Card, AmdCard])
+@pytest.mark.parametrize("drivers", [1, 2])
+def test_cards_of_one_platform_stay_apart_though_their_addresses_agree(listing, card, drivers):
+    platforms = [platform_of(*(card(bus=1) for _ in range(4))) for _ in range(drivers)]
+    assert [device.index for device in listing(platforms)] == [0, 1, 2, 3]
 
 
 def test_a_broken_driver_hides_no_other(listing):

@@ -6,6 +6,7 @@ import ctypes.util
 import functools
 import os
 import threading
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -68,10 +69,14 @@ def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
     found: dict[Hashable, tuple[Device, cl.Device]] = {}
     causes = []
     for number, platform in enumerate(platforms):
+        # A platform lists a device once, so equal identities within it are different devices: the
+        # GPUs of an MI300 node differ only in their PCI domain, which AMD's query leaves out.
+        seen: Counter[Hashable] = Counter()
         try:
             for handle in platform.get_devices():
                 if handle.available and handle.compiler_available:
-                    found.setdefault(_identity(handle), (_describe(handle), handle))
+                    seen[identity := _identity(handle)] += 1
+                    found.setdefault((identity, seen[identity]), (_describe(handle), handle))
                 else:
                     causes.append(f"{handle.name} is unavailable or has no compiler")
         except cl.Error as error:
