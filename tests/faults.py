@@ -1,12 +1,15 @@
 """Breaks the real OpenCL engine at a chosen step, where it calls the driver."""
 
 import itertools
+import sys
 import threading
+import traceback
 from collections import Counter
 
 import pyopencl as cl
 
 from hetmm.engines.opencl.kernels import trials
+from hetmm.engines.opencl.memory import Slot
 
 STEPS = ("allocate", "upload", "prepare", "launch", "status", "download", "wait")
 """At "status" a kernel does not run, and says so only through its event."""
@@ -21,9 +24,9 @@ class Saboteur:
     def __init__(self, monkeypatch):
         self._lock, self._starting, self._monkeypatch = threading.Lock(), set(), monkeypatch
         self.arm(None, ())
-        flags, writing = cl.mem_flags, cl.map_flags.WRITE_INVALIDATE_REGION
+        writing = cl.map_flags.WRITE_INVALIDATE_REGION
         maps = {writing: "upload", cl.map_flags.READ: "download"}
-        self._before(cl, "Buffer", lambda *x: x[1] == flags.READ_WRITE and "allocate")
+        self._before(cl, "Buffer", lambda *x: _is_for_device(x[1]) and "allocate")
         self._before(cl, "enqueue_map_buffer", lambda *x: maps.get(x[2]))
         self._before(cl, "enqueue_copy", lambda *x: "upload" if _is_buffer(x[1]) else "download")
         self._before(cl.Event, "wait", lambda *_: "wait")
@@ -75,6 +78,12 @@ class Saboteur:
         self._monkeypatch.setattr(owner, name, unreliable)
 
 
+def _is_for_device(flags):
+    """Where memory is shared, only its maker tells a pool's buffer from a pinned one."""
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return flags == cl.mem_flags.READ_WRITE or Slot.allocate.__code__ in callers
+
+
 def _is_buffer(thing):
     return isinstance(thing, cl.MemoryObjectHolder)
 
@@ -100,10 +109,10 @@ def watch_buffers(monkeypatch, before=lambda alive, size_bytes: None):
     class Buffer(cl.Buffer):
         def __init__(self, context, flags, size=0, hostbuf=None):
             self._number = next(numbers)
-            if flags == cl.mem_flags.READ_WRITE:
+            if for_device := _is_for_device(flags):
                 before(alive, size)
             super().__init__(context, flags, size, hostbuf)
-            alive[self._number] = size if flags == cl.mem_flags.READ_WRITE else 0
+            alive[self._number] = size if for_device else 0
 
         def release(self):
             del alive[self._number]

@@ -16,6 +16,8 @@ IDLE_BYTES = 1 << 30
 
 _TRIFLE = 4096  # a buffer under this part of the limit is rounded up, so other shapes can use it
 
+_PANEL_ROLES = ("side", "level")  # how the roles begin of buffers that only the device touches
+
 
 @dataclass(eq=False, slots=True)
 class Slot:
@@ -31,6 +33,17 @@ class Slot:
     """The last on each queue."""
     downloads: int = 0
     """Those that are due, but not yet among its `users`."""
+
+    def allocate(self, context: cl.Context) -> None:
+        """Where memory is shared, the host maps uploads and tiles, which must not copy them.
+
+        AMD's, Intel's and Arm's guides all promise that of ALLOC_HOST_PTR, under which the driver
+        aligns the memory itself. Panels go without, since an APU reads its own memory faster.
+        """
+        flags = cl.mem_flags.READ_WRITE
+        if context.devices[0].host_unified_memory and not self.role.startswith(_PANEL_ROLES):
+            flags |= cl.mem_flags.ALLOC_HOST_PTR
+        self.buffer = cl.Buffer(context, flags, self.size_bytes)
 
 
 class Allocate(NamedTuple):
