@@ -131,8 +131,7 @@ class Pipeline:
             self._wait()
 
     def _allocate(self, operation: Allocate, _: None) -> None:
-        slot, context = operation.slot, self._commands.up.context
-        slot.buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, slot.size_bytes)
+        operation.slot.allocate(self._commands.up.context)
 
     def _free(self, operation: Free, _: None) -> None:
         self._await_downloads(slot := operation.slot)
