@@ -33,6 +33,8 @@ def card(pocl_pair):
 def test_every_released_format_opens_whole(path):
     stored = json.loads(path.read_text())
     assert stored.pop("format_version") == 1
+    for vendor in stored["vendors"]:
+        vendor.setdefault("architecture", "")
     assert json.loads(json.dumps(dataclasses.asdict(files.load(path)))) == stored
     assert hetmm.Scheduler(profile=path).plan(5000, 5000, 5000).leaves[0].strategy == "single"
 

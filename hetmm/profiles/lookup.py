@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hetmm.profiles.architectures import identify
 from hetmm.profiles.kernels import PORTABLE
 from hetmm.profiles.schema import (
     Device,
@@ -74,13 +75,22 @@ def device_profile(
     return estimated, source
 
 
-def _estimate(device: Device, shipped: Sequence[Profile]) -> tuple[DeviceProfile, str]:
-    vendor, source = _ANY_CPU if device.kind == "cpu" else _ANY_GPU, ESTIMATE
-    for profile in shipped if device.kind != "cpu" else ():
-        for each in profile.vendors:
-            if each.vendor.lower() in device.vendor.lower():
-                vendor, source = each, f"{profile.name} ({each.vendor})"
+def _vendor_profile(device: Device, shipped: Sequence[Profile]) -> tuple[VendorProfile, str]:
+    """That of the device's architecture, or else of its vendor, or else a cautious one."""
+    if device.kind == "cpu":
+        return _ANY_CPU, ESTIMATE
+    maker, architecture = identify(device.vendor, device.name)
+    for wanted in architecture, "":
+        for profile in shipped:
+            for each in profile.vendors:
+                named = each.vendor == maker or each.vendor.lower() in device.vendor.lower()
+                if named and each.architecture == wanted:
+                    return each, f"{profile.name} ({f'{each.vendor} {wanted}'.strip()})"
+    return _ANY_GPU, ESTIMATE
 
+
+def _estimate(device: Device, shipped: Sequence[Profile]) -> tuple[DeviceProfile, str]:
+    vendor, source = _vendor_profile(device, shipped)
     cycles = max(device.compute_units, 1) * max(device.clock_megahertz, 500) * 1e6
     full_size = 256 if device.kind == "cpu" else int(256 * max(device.compute_units, 1) ** 0.5)
     kernels: dict[tuple[str, str], KernelProfile] = {}

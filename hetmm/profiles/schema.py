@@ -119,11 +119,13 @@ class VendorProfile:
     """Stands in for a vendor's GPUs that nobody has measured."""
 
     vendor: str
-    """Matches any vendor string that contains it, in any case."""
+    """Matches the vendor of that short name, and any vendor string that contains it."""
     float32_flops_per_unit_cycle: float
     """What the portable kernel achieves in each clock cycle of each compute unit."""
     float64_flops_per_unit_cycle: float
     link: Link
+    architecture: str = ""
+    """One that `architectures.identify` gives, or "" for the rest of the vendor's GPUs."""
 
 
 @dataclass(frozen=True)
