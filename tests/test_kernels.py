@@ -386,6 +386,8 @@ def test_candidates_follow_the_compute_capability(version, dtype, precision, exp
 def test_the_search_space_fits_small_devices(group, local_bytes, dtype):
     device = SimpleNamespace(
         type=cl.device_type.GPU,
+        vendor="Nobody",
+        name="X",
         max_work_group_size=group,
         max_work_item_sizes=[group] * 3,
         local_mem_size=local_bytes,

@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
+from hetmm.profiles.architectures import identify
 from hetmm.profiles.kernels import STRIP
 
 _MOST_SUMS_PER_ITEM = 512
+
+# A GPU's shapes, as (group_rows, group_columns, item_rows, item_columns, depth_step), by the bytes
+# of a real number. Each list is best first, and ends in a group of 64 items with few registers.
+# Only NVIDIA's were timed, on an H200. The others keep many sums for each item, yet
+# spill no register, which `python -m experiments.spills` checks with the vendors' compilers.
+_Shapes = Mapping[int, Sequence[tuple[int, int, int, int, int]]]
+_ANY_GPU: _Shapes = {
+    4: [(16, 16, 8, 4, 16), (16, 16, 4, 4, 16), (8, 8, 4, 4, 8)],
+    8: [(16, 16, 4, 4, 8), (16, 16, 2, 2, 16), (8, 8, 2, 2, 8)],
+}
+_WIDE_FLOAT32: _Shapes = {4: [(16, 16, 8, 8, 8), *_ANY_GPU[4]], 8: _ANY_GPU[8]}
+_WIDE_FLOAT64: _Shapes = {4: _ANY_GPU[4], 8: [(16, 16, 8, 4, 8), *_ANY_GPU[8]]}
+_GPU_SHAPES: Mapping[tuple[str, str], _Shapes] = {
+    ("NVIDIA", ""): {
+        4: [(16, 8, 8, 8, 16), (16, 16, 8, 4, 16), (8, 8, 4, 4, 8)],
+        8: [(16, 8, 8, 8, 8), (16, 16, 4, 4, 8), (8, 8, 4, 4, 8)],
+    },
+    ("AMD", "RDNA"): _WIDE_FLOAT32,
+    ("AMD", "CDNA2"): _WIDE_FLOAT64,
+    ("AMD", "CDNA3"): _WIDE_FLOAT64,
+    ("AMD", "CDNA4"): _WIDE_FLOAT64,
+    ("Intel", "Xe2"): _WIDE_FLOAT32,
+    # Its compiler puts 32 items in a thread, which leaves each half the registers.
+    ("Intel", "Xe-HPC"): {4: _ANY_GPU[4][1:], 8: _ANY_GPU[8][1:]},
+}
 
 
 class Patch(NamedTuple):
@@ -88,6 +114,30 @@ class Parameters:
             yield f"the device does not have {local_bytes} bytes of local memory"
 
 
+_ONE_ITEM = Parameters(1, 1, 4, 4, vector_width=4, depth_step=1, local_memory=0)
+"""Any device can launch it."""
+
+
+def candidate_shapes(device: cl.Device, dtype: np.dtype) -> list[dict[str, int]]:
+    """At most five parameter sets that fit the device: its default, then ones that ask less.
+
+    A compiled kernel may allow smaller groups than its device does. So the last has groups of one
+    item and no local memory; it is there to fall back on, and is not worth timing.
+    """
+    return [asdict(parameters) for parameters in _candidates(device, np.dtype(dtype))]
+
+
+def gpu_defaults(vendor: str, name: str, dtype: np.dtype) -> list[Parameters]:
+    """The shapes of a GPU's architecture, or else of its vendor, or else of any GPU."""
+    maker, architecture = identify(vendor, name)
+    shapes = _GPU_SHAPES.get((maker, architecture)) or _GPU_SHAPES.get((maker, ""), _ANY_GPU)
+    width = 16 // dtype.itemsize
+    return [
+        Parameters(group_rows, group_columns, item_rows, item_columns, width, depth_step, 1)
+        for group_rows, group_columns, item_rows, item_columns, depth_step in shapes[dtype.itemsize]
+    ]
+
+
 def choose_parameters(
     device: cl.Device, dtype: np.dtype, given: Mapping[str, int] | None
 ) -> Parameters:
@@ -96,7 +146,7 @@ def choose_parameters(
     given = given or {}
     if unknown := sorted(set(given) - set(known)):
         raise ValueError(f"the portable kernel has no parameters {unknown}; it has {known}")
-    parameters = replace(_promising(device, dtype)[0], **given)
+    parameters = replace(_candidates(device, dtype)[0], **given)
     if flaw := parameters.flaw(device, dtype):
         raise ValueError(f"the portable kernel cannot use {parameters} on {device.name}: {flaw}")
     return parameters
@@ -104,18 +154,35 @@ def choose_parameters(
 
 def portable_search_space(device: cl.Device, dtype: np.dtype) -> list[dict[str, int]]:
     """Parameter sets that fit the device and are worth timing, the default first."""
-    return [asdict(parameters) for parameters in _promising(device, np.dtype(dtype))]
+    dtype = np.dtype(dtype)
+    default, *smaller = _candidates(device, dtype)
+    others = _cpu_shapes(device, dtype) if _is_cpu(device) else _gpu_shapes(dtype)
+    shapes = _fitting([default, *others, *smaller[:-1]], device, dtype)
+    return [asdict(parameters) for parameters in shapes]
 
 
-def _promising(device: cl.Device, dtype: np.dtype) -> list[Parameters]:
-    is_cpu = device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU
-    shapes = _cpu_shapes(device, dtype) if is_cpu else _gpu_shapes(dtype)
-    fitting = [shape for shape in dict.fromkeys(shapes) if not shape.flaw(device, dtype)]
-    return fitting or [Parameters(1, 1, 4, 4, vector_width=4, depth_step=1, local_memory=0)]
+def _candidates(device: cl.Device, dtype: np.dtype) -> list[Parameters]:
+    if _is_cpu(device):
+        shapes = _fitting(list(_cpu_shapes(device, dtype)), device, dtype)[:1]
+        shapes += [
+            replace(shape, group_rows=8, item_columns=shape.vector_width) for shape in shapes
+        ]
+    else:
+        shapes = _fitting(gpu_defaults(device.vendor, device.name, dtype), device, dtype)
+        shapes = shapes or [_without_local_memory(dtype)]
+    return _fitting([*shapes, _ONE_ITEM], device, dtype)
+
+
+def _fitting(shapes: list[Parameters], device: cl.Device, dtype: np.dtype) -> list[Parameters]:
+    return [shape for shape in dict.fromkeys(shapes) if not shape.flaw(device, dtype)]
+
+
+def _is_cpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)
 
 
 def _gpu_shapes(dtype: np.dtype) -> Iterator[Parameters]:
-    """Vectors of 16 bytes. Later shapes ask less, so that a small device finds its default."""
+    """Those that tuning tries on any GPU, in vectors of 16 bytes."""
     width = 16 // dtype.itemsize
     for group, item, depth_step in [
         ((16, 8), (8, 8), 64 // dtype.itemsize),  # the fastest on an H200
@@ -132,7 +199,11 @@ def _gpu_shapes(dtype: np.dtype) -> Iterator[Parameters]:
     ]:
         if item[0] * item[1] * dtype.itemsize <= 512:
             yield Parameters(*group, *item, width, depth_step, local_memory=1)
-    yield Parameters(8, 8, 4, 4, width, depth_step=4, local_memory=0)
+    yield _without_local_memory(dtype)
+
+
+def _without_local_memory(dtype: np.dtype) -> Parameters:
+    return Parameters(8, 8, 4, 4, 16 // dtype.itemsize, depth_step=4, local_memory=0)
 
 
 def _cpu_shapes(device: cl.Device, dtype: np.dtype) -> Iterator[Parameters]:
