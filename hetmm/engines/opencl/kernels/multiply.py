@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl.kernels.parameters import Patch, choose_parameters
+from hetmm.engines.opencl.kernels.parameters import Parameters, Patch, choose_parameters
 from hetmm.engines.opencl.kernels.programs import EntryPoint, Launch, load_program
 from hetmm.profiles.kernels import (
     KERNELS,
@@ -173,8 +173,7 @@ def build(
         raise ValueError(f"{device.name} has no {real} kernel {name!r}; it has {list(known)}")
     row = KERNELS[name]
     if name == PORTABLE:
-        shape = choose_parameters(device, real, parameters)
-        variants = [_variant(row, real, shape.patch, shape.macros)]
+        variants = [portable_variant(real, choose_parameters(device, real, parameters))]
     else:
         variants = tensor_variants(row, real, capability(device))
     return _FORMATS[row.format.name](context, row, real, variants)
@@ -185,6 +184,10 @@ def capability(device: cl.Device) -> int:
     if "cl_nv_device_attribute_query" not in device.extensions:
         return 0
     return 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+
+
+def portable_variant(real: np.dtype, shape: Parameters) -> Variant:
+    return _variant(KERNELS[PORTABLE], real, shape.patch, shape.macros)
 
 
 def tensor_variants(row: KernelRow, real: np.dtype, capability: int) -> list[Variant]:
