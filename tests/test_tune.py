@@ -124,5 +124,5 @@ def test_tune_warns_if_blas_had_to_share_its_core(worked, warned, brief, monkeyp
 )
 def test_rates_that_collapse_are_measured_again(attempts, kept):
     script = (rate for attempt in attempts for rate in attempt)
-    rates = timing.rates(lambda n: 2 * n**3 / next(script), (1, 2, 4), np.inf)
+    rates = timing.rates(lambda n: 2 * n**3 / next(script), (1, 2, 4), np.inf, last_dip=2.5)
     assert tuple(rate.flops_per_second for rate in rates) == kept

@@ -13,6 +13,7 @@ from hetmm.profiles.schema import HostProfile, Rate
 from hetmm.tuning import timing
 
 _SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_LAST_DIP = 2.5  # BLAS blocks for the caches, so on an idle machine its largest size is its best
 _PACKED_BYTES = 512 << 20  # well past any cache
 _CHUNK_BYTES = 16 << 20
 _LEAST_SHARE_OF_A_CORE = 0.7  # BLAS keeps its caller's thread at work, unless the core is shared
@@ -46,7 +47,7 @@ def _blas_rates(dtype: np.dtype, longest_seconds: float) -> tuple[Rate, ...]:
         out = np.empty_like(a)
         return timing.median_seconds(lambda: np.matmul(a, b, out), longest_seconds / 4)
 
-    return timing.rates(seconds_at, _SIZES, longest_seconds)
+    return timing.rates(seconds_at, _SIZES, longest_seconds, _LAST_DIP)
 
 
 def _packing_bytes_per_second(seconds: float) -> float:

@@ -11,9 +11,9 @@ from hetmm.profiles.schema import Rate
 
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 2.0  # for a brief load to pass
-# Larger products run no slower than smaller ones, unless threads are waiting for a core. A size
-# on the way may dip, where BLAS first wakes its threads. The last one prices every large product.
-_DEEPEST_DIP, _DEEPEST_LAST_DIP = 10, 2.5
+# A larger product may run a few times slower than a smaller one, where BLAS first wakes its threads
+# or a kernel outgrows a cache. Beyond this, threads are waiting for a core.
+_DEEPEST_DIP = 10
 
 
 def median_seconds(run: Callable[[], object], budget_seconds: float, most_runs: int = 15) -> float:
@@ -28,17 +28,21 @@ def median_seconds(run: Callable[[], object], budget_seconds: float, most_runs: 
 
 
 def rates(
-    seconds_at: Callable[[int], float], sizes: Sequence[int], longest_seconds: float
+    seconds_at: Callable[[int], float],
+    sizes: Sequence[int],
+    longest_seconds: float,
+    last_dip: float = _DEEPEST_DIP,
 ) -> tuple[Rate, ...]:
     """Rates at doubling sizes, until the next would take longer than `longest_seconds`.
 
-    Rates that make no sense are measured again. Raises ValueError if they never do.
+    Rates that make no sense are measured again. Raises ValueError if they never do. The last may
+    be up to `last_dip` times below the best.
     """
     for attempt in range(_ATTEMPTS):
         if attempt:
             time.sleep(_PAUSE_SECONDS)
         measured = _rates(seconds_at, sizes, longest_seconds)
-        if not (collapse := _collapse(measured)):
+        if not (collapse := _collapse(measured, last_dip)):
             return measured
     raise ValueError(
         f"{_ATTEMPTS} measurements in a row made no sense: {collapse}. The machine seems busy, "
@@ -46,11 +50,11 @@ def rates(
     )
 
 
-def _collapse(measured: Sequence[Rate]) -> str | None:
+def _collapse(measured: Sequence[Rate], last_dip: float) -> str | None:
     """In words, the first rate that is far below that of a smaller size."""
     best = measured[0]
     for rate in measured:
-        deepest = _DEEPEST_LAST_DIP if rate is measured[-1] else _DEEPEST_DIP
+        deepest = last_dip if rate is measured[-1] else _DEEPEST_DIP
         if deepest * rate.flops_per_second < best.flops_per_second:
             return ", but ".join(
                 f"{units.flops(x.flops_per_second)}/s at n = {x.size}" for x in (best, rate)
