@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hetmm import units
 from hetmm.planning.machine import BLAS, Machine
 from hetmm.planning.shapes import Problem
+from hetmm.planning.spans import Spans
 from hetmm.planning.tiling import Tiling
+
+LONGEST_DIMENSION = 10**12
+"""Well within the whole numbers that a float holds exactly, which the planner relies on."""
+
+MOST_LISTED_LEAVES = 10**6
 
 
 @dataclass(frozen=True)
 class Cuts:
     """One level of the recursion. Its blocks are all the combinations of these spans."""
 
-    rows: tuple[range, ...]
-    columns: tuple[range, ...]
-    inner: tuple[range, ...]
+    rows: Spans
+    columns: Spans
+    inner: Spans
 
     @property
     def largest(self) -> tuple[int, int, int]:
         return len(self.rows[0]), len(self.columns[0]), len(self.inner[0])
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return len(self.rows) * len(self.columns) * len(self.inner)
 
 
@@ -68,6 +74,11 @@ class Plan:
     @functools.cached_property
     def leaves(self) -> tuple[Leaf, ...]:
         cuts, engines = self.cuts[-1], self.leaf_engines
+        if cuts.count > MOST_LISTED_LEAVES:
+            raise ValueError(
+                f"this plan has {cuts.count} leaves, and at most {MOST_LISTED_LEAVES} can be "
+                "listed: print the plan for the number of each kind"
+            )
         return tuple(
             Leaf(len(i), len(j), len(p), (i.start, j.start, p.start), engines[len(i), len(j)])
             for p, i, j in itertools.product(cuts.inner, cuts.rows, cuts.columns)
@@ -99,7 +110,7 @@ def _totals(plan: Plan) -> Iterator[str]:
     yield f"Predicted  {units.seconds(tiling.seconds)} for {units.flops(problem.flops)}: {rate}/s"
     yield f"Profile    {plan.machine.profile_name}"
     shape = tiling.shape
-    yield f"Leaves     {len(plan.cuts[-1])}, in tiles of up to {shape.rows} × {shape.columns}"
+    yield f"Leaves     {plan.cuts[-1].count}, in tiles of up to {shape.rows} × {shape.columns}"
     if tiling.parts > 1:
         yield f"Sums       k is split into {tiling.parts} parts"
     for index, (name, blocking) in enumerate(tiling.blockings.items()):
@@ -113,15 +124,15 @@ def _tree(plan: Plan) -> Iterator[str]:
     """One line for each inner level of the recursion, then one for each kind of leaf."""
     indent = ""
     for depth, level in enumerate(plan.cuts[:-1]):
-        count = f"{indent}└─ {len(level)} of " if depth else ""
+        count = f"{indent}└─ {level.count} of " if depth else ""
         yield f"{count}{_box(*level.largest)}"
         indent = "   " * depth
     cuts = plan.cuts[-1]
-    sizes = [Counter(map(len, spans)).items() for spans in (cuts.rows, cuts.columns, cuts.inner)]
+    sizes = [spans.lengths().items() for spans in (cuts.rows, cuts.columns, cuts.inner)]
     kinds = list(itertools.product(*sizes))
     for index, ((m, down), (n, across), (k, deep)) in enumerate(kinds, 1):
         branch = "└─" if index == len(kinds) else "├─"
-        count = f"{indent}{branch} {down * across * deep} of " if len(cuts) > 1 else ""
+        count = f"{indent}{branch} {down * across * deep} of " if cuts.count > 1 else ""
         yield f"{count}{_box(m, n, k)}  {_strategy(plan.leaf_engines[m, n])}"
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from hetmm.errors import DeviceError
 from hetmm.planning import tiling, winograd
 from hetmm.planning.machine import BLAS, Accelerator, Machine
-from hetmm.planning.plan import Cuts, Plan
-from hetmm.planning.shapes import Problem, TileShape, divide_under, halves
+from hetmm.planning.plan import LONGEST_DIMENSION, Cuts, Plan
+from hetmm.planning.shapes import Problem, TileShape
+from hetmm.planning.spans import Spans
 from hetmm.planning.tiling import Tiling, better
 
 # A rival must be predicted this much faster to be chosen, since the model is only so exact.
@@ -61,10 +62,15 @@ def thresholds(machine: Machine, unit: Problem) -> Thresholds:
 def plan(machine: Machine, problem: Problem) -> Plan:
     if 0 in (problem.m, problem.n, problem.k):
         nothing = Tiling(TileShape(0, 0, 0), 1, {}, {}, 0.0)
-        return Plan(0.0, problem, machine, (Cuts((), (), ()),), {}, nothing)
+        return Plan(0.0, problem, machine, (Cuts(*[Spans(0, 0)] * 3),), {}, nothing)
+    sizes = problem.m, problem.n, problem.k
+    if max(sizes) > LONGEST_DIMENSION:
+        raise ValueError(
+            f"cannot plan {problem.m} × {problem.n} × {problem.k}: no dimension may be longer "
+            f"than {LONGEST_DIMENSION:.0e}, so multiply it in parts"
+        )
     if not machine.winograd or problem.symmetric or problem.real_dtype is None:
         return _plan(machine, problem)
-    sizes = problem.m, problem.n, problem.k
     if machine.winograd != "auto":
         most = winograd.usable_levels(int(machine.winograd), *sizes)
         return next(_fitting(machine, problem, range(most, 0, -1)), None) or _plan(machine, problem)
@@ -84,7 +90,7 @@ def _fitting(machine: Machine, problem: Problem, levels: range) -> Iterator[Plan
 
 def _plan(machine: Machine, problem: Problem) -> Plan:
     devices = _able(machine, problem)
-    whole = Cuts((range(problem.m),), (range(problem.n),), (range(problem.k),))
+    whole = Cuts(Spans(problem.m), Spans(problem.n), Spans(problem.k))
     cuts = [whole, *_quadrants(whole, machine.recursion_point)]
     search = _Search(problem, machine, cuts[-1].largest, devices)
 
@@ -94,7 +100,7 @@ def _plan(machine: Machine, problem: Problem) -> Plan:
 
     # Leaves that share a block of C share its engines, so that a tile never moves along k.
     leaves = cuts[-1]
-    blocks = itertools.product({*map(len, leaves.rows)}, {*map(len, leaves.columns)})
+    blocks = itertools.product(leaves.rows.lengths(), leaves.columns.lengths())
     engines = {x: tuple(search.for_leaf((*x, leaves.largest[2])).speeds) for x in blocks}
     chosen = search.covering([*engines.values()])
     return Plan(chosen.seconds, problem, machine, tuple(cuts), engines, chosen)
@@ -172,10 +178,8 @@ def _quadrants(cuts: Cuts, recursion_point: int | None) -> Iterator[Cuts]:
     if recursion_point is None or longest <= recursion_point:
         return
 
-    def cut(spans: tuple[range, ...]) -> tuple[range, ...]:
-        if 2 * len(spans[0]) <= longest:
-            return spans
-        return tuple(half for span in spans for half in halves(span) if half)
+    def cut(spans: Spans) -> Spans:
+        return spans if 2 * len(spans[0]) <= longest else spans.halved()
 
     quadrants = Cuts(cut(cuts.rows), cut(cuts.columns), cut(cuts.inner))
     yield quadrants
@@ -187,11 +191,11 @@ def _resident_cuts(problem: Problem, chosen: Tiling) -> Cuts | None:
     blocking = next(iter(chosen.blockings.values()))
     if blocking.group is None:
         return None
-    rows = tuple(divide_under(range(problem.m), blocking.group[0] * blocking.shape.rows))
-    columns = tuple(divide_under(range(problem.n), blocking.group[1] * blocking.shape.columns))
+    rows = Spans.under(problem.m, blocking.group[0] * blocking.shape.rows)
+    columns = Spans.under(problem.n, blocking.group[1] * blocking.shape.columns)
     if len(rows) == len(columns) == 1:
         return None
-    return Cuts(rows, rows if problem.symmetric else columns, (range(problem.k),))
+    return Cuts(rows, rows if problem.symmetric else columns, Spans(problem.k))
 
 
 def _resident_edge(machine: Machine, huge: Problem, device: Accelerator) -> int | None:

@@ -171,6 +171,14 @@ def divide(span: range, pieces: int) -> Iterator[range]:
         start = stop
 
 
+def nth_piece(span: range, pieces: int, index: int) -> range:
+    """One of the spans that `divide` gives, without those before it."""
+    granule = _granule(len(span), pieces)
+    size, larger = divmod(math.ceil(len(span) / granule), pieces)
+    start = (index * size + min(index, larger)) * granule
+    return span[start : start + (size + (index < larger)) * granule]
+
+
 def largest_piece(length: int, pieces: int) -> int:
     """The length of the first span that `divide` gives."""
     granule = _granule(length, pieces)

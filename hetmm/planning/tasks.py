@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -13,6 +12,7 @@ from hetmm.planning.blocking import Blocking, fit
 from hetmm.planning.machine import BLAS
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Tile, divide, divide_under, overlap
+from hetmm.planning.spans import Spans
 
 _REGION_TILES = 4096  # enough that draining the pipelines between regions costs nothing
 
@@ -27,7 +27,7 @@ class Task:
     tiles: tuple[Tile, ...]
     engines: tuple[str, ...]
     """Those that may run it."""
-    inner_leaves: tuple[range, ...]
+    inner_leaves: Spans
 
     @property
     def terms(self) -> int:
@@ -35,7 +35,7 @@ class Task:
 
     def steps(self, depth: int) -> Iterator[range]:
         inner = self.tiles[0].inner
-        for leaf in _touching(self.inner_leaves, inner):
+        for leaf in self.inner_leaves.touching(inner):
             yield from divide_under(overlap(leaf, inner), depth)
 
 
@@ -105,19 +105,19 @@ def merged(lanes: Iterable[Lane]) -> tuple[Lane, ...]:
     )
 
 
-def _joined(leaves: Sequence[range], limit: int) -> Iterator[range]:
+def _joined(leaves: Spans, limit: int) -> Iterator[range]:
     """Spans of at most `limit`: runs of whole leaves, or else pieces of one."""
-    count = len(leaves) if leaves[-1].stop <= limit else max(1, limit // len(leaves[0]))
+    count = len(leaves) if leaves.length <= limit else max(1, limit // len(leaves[0]))
     for first in range(0, len(leaves), count):
-        run = leaves[first : first + count]
-        yield from divide_under(range(run[0].start, run[-1].stop), limit)
+        last = min(first + count, len(leaves)) - 1
+        yield from divide_under(range(leaves[first].start, leaves[last].stop), limit)
 
 
 def _tiles(plan: Plan, box: Tile) -> Iterator[tuple[tuple[str, ...], Tile]]:
     """The box's tiles, none across two leaves, each with the engines that may compute it."""
     leaves, shape = plan.cuts[-1], plan.tiling.shape
     for leaf_rows, leaf_columns in itertools.product(
-        _touching(leaves.rows, box.rows), _touching(leaves.columns, box.columns)
+        leaves.rows.touching(box.rows), leaves.columns.touching(box.columns)
     ):
         engines = plan.leaf_engines[len(leaf_rows), len(leaf_columns)]
         for items, rows, columns in itertools.product(
@@ -127,11 +127,6 @@ def _tiles(plan: Plan, box: Tile) -> Iterator[tuple[tuple[str, ...], Tile]]:
         ):
             if not (box.symmetric and rows.start >= columns.stop):
                 yield engines, Tile(items, rows, columns, box.inner, box.symmetric, box.part)
-
-
-def _touching(spans: Sequence[range], span: range) -> Sequence[range]:
-    first = bisect.bisect(spans, span.start, key=lambda each: each.stop)
-    return spans[first : bisect.bisect_left(spans, span.stop, key=lambda each: each.start)]
 
 
 def _deal(tiles: list[Tile], speeds: Mapping[str, float]) -> Iterator[tuple[str, list[Tile]]]:
