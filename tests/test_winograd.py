@@ -73,6 +73,16 @@ def test_scratch_stays_within_the_memory_limit(make):
     assert work(scheduler) < 0.9 * 2 * a.size * 499
 
 
+def test_levels_that_fit_only_in_tiny_tiles_are_dropped(device):
+    a, b, counts = whole_numbers((128, 149)), whole_numbers((149, 170), seed=1), []
+    for levels in 0, 3:
+        options = {"winograd": levels, "memory_limit": 65536}
+        with hetmm.Scheduler([device], use_cpu=False, **options) as scheduler:
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+            counts.append(scheduler.report.engines[0].launches)
+    assert 0 < counts[1] <= 2 * counts[0]
+
+
 @pytest.mark.parametrize("recursion_point", [None, 60])
 @pytest.mark.parametrize("poison", [np.inf, np.nan, 2.0**126])
 def test_non_finite_and_huge_input_takes_the_classic_path(make, poison, recursion_point):

@@ -22,6 +22,8 @@ _WORTH_ANOTHER_DEVICE = 0.97
 _WORTH_THE_CPU = 0.9
 _WORTH_A_LEVEL = 0.96
 
+_CRAMPED = 8  # given levels bind, until tiles are so many times smaller and the product slower
+
 _LARGEST_THRESHOLD = 1 << 17
 
 
@@ -73,7 +75,8 @@ def plan(machine: Machine, problem: Problem) -> Plan:
         return _plan(machine, problem)
     if machine.winograd != "auto":
         most = winograd.usable_levels(int(machine.winograd), *sizes)
-        return next(_fitting(machine, problem, range(most, 0, -1)), None) or _plan(machine, problem)
+        classic, plans = _plan(machine, problem), _fitting(machine, problem, range(most, 0, -1))
+        return next((x for x in plans if not _is_cramped(x.tiling, classic.tiling)), classic)
     best, most = _plan(machine, problem), winograd.usable_levels(winograd.MOST_AUTO_LEVELS, *sizes)
     for deeper in _fitting(machine, problem, range(1, most + 1)):
         if deeper.predicted_seconds < _WORTH_A_LEVEL * best.predicted_seconds:
@@ -86,6 +89,12 @@ def _fitting(machine: Machine, problem: Problem, levels: range) -> Iterator[Plan
     for count in levels:
         with contextlib.suppress(DeviceError):
             yield _plan(machine, replace(problem, levels=count))
+
+
+def _is_cramped(deeper: Tiling, classic: Tiling) -> bool:
+    """Whether the levels fit only in tiles so small that they take many times as long."""
+    small = _CRAMPED * deeper.shape.entries <= classic.shape.entries
+    return small and deeper.seconds > _CRAMPED * classic.seconds
 
 
 def _plan(machine: Machine, problem: Problem) -> Plan:
