@@ -84,12 +84,14 @@ class Helpers:
         return Channel(self, 2 * self._engines)
 
     def close(self) -> None:
-        """Call it once, when every channel is settled."""
+        """Call it when every channel is settled, and again if it is interrupted."""
         self.native.dismiss(self.address)
         self.converters.close()
-        for row, thread in enumerate(self._threads, table.FIRST_HELPER):
+        for thread in self._threads:
             thread.join()
-            _free_lock(int(self.rows[row, table.LOCK]))
+        while self._threads:
+            self._threads.pop()
+            _free_lock(int(self.rows[table.FIRST_HELPER + len(self._threads), table.LOCK]))
 
     def _start(self, helper: int) -> threading.Thread:
         self.rows[table.FIRST_HELPER + helper, table.LOCK] = lock = _allocate_lock()
