@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+import importlib
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
+from types import ModuleType
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -82,8 +84,7 @@ def _object_code(machine: llvm.TargetMachine, path: Path) -> bytes:
 
 def _linked(machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """Only the entry points are exported, so the optimiser drops numba's paths for errors."""
-    from hetmm.host import loops
-
+    loops = _compiled_loops()
     functions = {name: getattr(loops, name) for name in _ARGUMENT_COUNTS}
     module, *others = (llvm.parse_assembly(each.inspect_llvm()) for each in functions.values())
     for other in others:
@@ -96,6 +97,17 @@ def _linked(machine: llvm.TargetMachine) -> llvm.ModuleRef:
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(module, passes)
     return module
+
+
+def _compiled_loops() -> ModuleType:
+    """They cannot run as Python, so NUMBA_DISABLE_JIT is set aside while they compile."""
+    from numba import config
+
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        return importlib.import_module("hetmm.host.loops")
+    finally:
+        config.DISABLE_JIT = disabled
 
 
 def _digest(code: bytes) -> bytes:
