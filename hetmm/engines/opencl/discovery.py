@@ -56,7 +56,7 @@ def why_no_devices() -> str:
 
 
 @functools.cache
-@driver_caches.somewhere_to_compile()
+@driver_caches.starting_drivers()
 def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
     """The devices, GPUs first, and what went wrong on the way."""
     # CUDA's OpenCL loader, which MPI libraries load, cuts the C library's copy to its first entry.

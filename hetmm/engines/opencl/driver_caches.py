@@ -7,22 +7,51 @@ import contextlib
 import importlib
 import os
 import shutil
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
+import platformdirs
+import pyopencl as cl
 
-def disarm() -> None:
-    """Import pyopencl without its caches, which raise errors. GPU drivers have their own."""
-    # A damaged entry in PoCL's cache aborts the process, which no caller could recover from.
-    os.environ.setdefault("POCL_KERNEL_CACHE", "0")
-    with _by_default("PYOPENCL_NO_CACHE", "1"):
-        importlib.import_module("pyopencl")
+# pyopencl's one switch for its caches is private. If it goes, they are merely left on.
+_SWITCH = "_PYOPENCL_NO_CACHE"
+_switching = threading.Lock()
 
 
 @contextlib.contextmanager
-def somewhere_to_compile() -> Iterator[None]:
-    """Wraps the first listing of devices. PoCL lists none unless it has a folder to write in."""
+def without_pyopencls() -> Iterator[None]:
+    """Wraps the making of a kernel, which consults a cache on disk. Keep it from Ctrl-C."""
+    with _switching:
+        found = getattr(cl, _SWITCH, False) or not _pyopencls_opens()
+        setattr(cl, _SWITCH, True)
+        try:
+            yield
+        finally:
+            setattr(cl, _SWITCH, found)
+
+
+def _pyopencls_opens() -> bool:
+    """It opens on import or never. If it cannot, it stays off, since it would fail anyone."""
+    if "pyopencl.invoker" in sys.modules:
+        return True
+    if not _is_writable(platformdirs.user_cache_dir("pytools", "pytools")):
+        return False
+    try:
+        importlib.import_module("pyopencl.invoker")
+    except Exception:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def starting_drivers() -> Iterator[None]:
+    """Wraps the first listing of devices, which is when PoCL reads its settings."""
     with contextlib.ExitStack() as stack:
+        # A damaged entry in PoCL's cache aborts the process, which no caller could recover from.
+        stack.enter_context(_by_default("POCL_KERNEL_CACHE", "0"))
+        # PoCL lists no device unless it has a folder to write in.
         if "POCL_CACHE_DIR" not in os.environ and not _is_writable(_pocl_folder()):
             with contextlib.suppress(OSError):
                 stack.enter_context(_by_default("POCL_CACHE_DIR", _temporary_folder()))

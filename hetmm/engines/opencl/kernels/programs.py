@@ -12,6 +12,8 @@ import pyopencl as cl
 from pyopencl._cl import _Program
 
 from hetmm import resources
+from hetmm.engines.opencl import driver_caches
+from hetmm.host.threads import uninterrupted
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _COMMENT_LINE = re.compile(r"^ *//.*$", re.MULTILINE)
@@ -53,8 +55,8 @@ class EntryPoint:
         group_size: int | None = None,
     ) -> None:
         """`argument_types` has None for a buffer. Leave out `group_size` if any will do."""
-        self.program, self.types, self.kernel = program, argument_types, cl.Kernel(program, name)
-        self.kernel.set_scalar_arg_dtypes(argument_types)
+        self.program, self.types = program, argument_types
+        self.kernel = uninterrupted(_kernel, program, name, argument_types)
         device = self.kernel.context.devices[0]
         limit = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         self.group_size = group_size or min(256, limit, device.max_work_item_sizes[0])
@@ -74,10 +76,19 @@ class Launch:
 
     def bound(self, queue: cl.CommandQueue) -> Callable[..., cl.Event]:
         """A function of `wait_for` alone, with a kernel of its own whose arguments are set."""
-        kernel = cl.Kernel(self._entry.program, self._entry.kernel.function_name)
+        kernel = uninterrupted(_kernel, self._entry.program, self._entry.kernel.function_name)
         for index, (kind, value) in enumerate(zip(self._entry.types, self._arguments, strict=True)):
             kernel.set_arg(index, kind(value) if kind else value)
         return partial(cl.enqueue_nd_range_kernel, queue, kernel, *self._sizes)
+
+
+def _kernel(program: cl.Program, name: str, types: Sequence[type | None] = ()) -> cl.Kernel:
+    """pyopencl generates Python for each kernel, and can swallow a Ctrl-C as it does."""
+    with driver_caches.without_pyopencls():
+        kernel = cl.Kernel(program, name)
+        if types:
+            kernel.set_scalar_arg_dtypes(types)
+    return kernel
 
 
 @cache
