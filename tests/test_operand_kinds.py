@@ -185,10 +185,17 @@ def test_masked_entries_and_sparse_matrices_are_refused_by_name(route, packed):
     x[40, 40] = np.ma.masked
     with pytest.raises(TypeError, match="MaskedArray"):
         scheduler.matmul(x, x)
-    with pytest.raises(TypeError, match="MaskedArray"):
-        scheduler.gemm(np.ma.masked_less(A, 0), B, A @ B)
     with pytest.raises(TypeError, match="sparse Sparse"):
         scheduler.matmul(A, Sparse())
+
+
+def test_gemm_uses_what_lies_beneath_a_mask_and_warns(route):
+    scheduler, c = route.scheduler(), np.ma.masked_less(A @ B, 0)
+    with pytest.warns(UserWarning, match="ignores the mask") as caught:
+        assert scheduler.gemm(np.ma.masked_less(A, 0), B, c, beta=1) is c
+    assert [each.filename for each in caught] == [__file__] * 2
+    assert_identical(c.data, 2 * (A @ B))
+    route.assert_ran(scheduler)
 
 
 def test_dask_refuses_masked_and_sparse_chunks_before_any_work():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetmm.errors import warn_caller
 from hetmm.operands import arrays
 from hetmm.operands.kept import Kept, Lease
 from hetmm.operands.stores import Store, is_store
@@ -32,6 +33,8 @@ class Argument:
         """Without `probe`, nothing is read from a store, and its declared type is believed."""
         if isinstance(value, Kept):
             self._hold(*value.contents())
+        elif isinstance(value, Argument):
+            self._hold(value.data, value.transposed, value.lease)
         else:
             self._hold(taken(value, probe), False, None)
 
@@ -109,6 +112,19 @@ def taken_output(out: Any, name: str, read: bool = False) -> np.ndarray | Store:
         raise TypeError(f"beta must be 0, since a {type(out).__name__} cannot be read")
     # A result may be write-only, so it is not probed unless it says that it is packed.
     return Store(out, probe=read or hasattr(out, "scale_factor") or hasattr(out, "add_offset"))
+
+
+def unmasked(value: Any, read: bool = True) -> Any:
+    """`gemm` takes a masked array for its data, with a warning if that includes hidden entries."""
+    if type(value) is np.ndarray or not (isinstance(value, np.ndarray) and np.ma.is_masked(value)):
+        return value
+    if read:
+        warn_caller(
+            f"gemm ignores the mask of a {type(value).__name__}, and uses the values beneath it: "
+            "choose them, as numpy.ma.filled does",
+            UserWarning,
+        )
+    return np.asarray(value)
 
 
 def padded_output(out: Any, a: tuple[int, ...], b: tuple[int, ...]) -> Any:

@@ -60,11 +60,14 @@ class Call:
     ) -> None:
         """With alpha and beta the rules are `gemm`'s. Otherwise `c` is `out`, and may be None."""
         probe = not (scalars and _is_zero(scalars[0]))
+        read = scalars is not None and not _is_zero(scalars[1])
+        if scalars:
+            a, b = arguments.unmasked(a, probe), arguments.unmasked(b, probe)
+            c = arguments.unmasked(c, read)
         left = Argument(a, probe)
         right = left if b is a else Argument(b, probe)
         self._alpha, self._beta, self._fresh = 1, 0, c is None and not scalars
         if not self._fresh:
-            read = scalars is not None and not _is_zero(scalars[1])
             c = arguments.taken_output(c, "c" if scalars else "out", read)
         if scalars:
             self._dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
