@@ -96,6 +96,19 @@ def test_gram_matrices_from_one_file_on_a_device(suffix, device):
         assert_equal(load(f"c.{suffix}"), gram)
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("side", "ab")
+def test_a_gram_matrix_is_computed_as_one_triangle(suffix, side, device, monkeypatch):
+    x, reports = whole_numbers((2, 90, 90)), []
+    monkeypatch.setattr("hetmm.cli.multiply.format_engines", reports.append)
+    save(f"x.{suffix}", x=x)
+    multiply(f"x.{suffix} x.{suffix} --transpose-{side} -o c.npy --devices {device} --no-cpu")
+    assert_equal(load("c.npy"), x.swapaxes(1, 2) @ x if side == "a" else x @ x.swapaxes(1, 2))
+    [engine] = reports[0].engines
+    assert engine.launches
+    assert engine.flops < 0.6 * 2 * x.size * 90
+
+
 @pytest.mark.parametrize("suffix", CONTAINERS)
 @pytest.mark.parametrize(
     ("left", "right"),

@@ -13,7 +13,7 @@ import numpy as np
 
 from hetmm.cli import files
 from hetmm.cli.files.location import Location, check_numeric
-from hetmm.operands.arguments import check_shapes, result_dtype
+from hetmm.operands.arguments import Argument, check_shapes, result_dtype
 
 _SCANNED_ENTRIES = 1 << 24
 
@@ -29,11 +29,19 @@ class Factors:
         self._stored = [_view(opened[x], x, False, None) for x in places]
         self.a = _view(opened[arguments.a], arguments.a, arguments.transpose_a, arguments.dtype)
         self.b = _view(opened[arguments.b], arguments.b, arguments.transpose_b, arguments.dtype)
+        self._gram = arguments.a == arguments.b and arguments.transpose_a != arguments.transpose_b
         self.shape = check_shapes(self.a.shape, self.b.shape, out=None).result
         self.dtype: np.dtype = result_dtype(self.a.dtype, self.b.dtype, out=None)
         self.widened = arguments.dtype is not None and arguments.dtype != self.dtype
         if self.widened:
             self.dtype = arguments.dtype
+
+    @property
+    def operands(self) -> tuple[Any, Any]:
+        """A store and its own transpose are given as that, so that one triangle is computed."""
+        if self._gram and isinstance(self.a, _Sliced) and self.a.ndim > 1:
+            return (left := Argument(self.a)), left.T
+        return self.a, self.b
 
     @property
     def flops(self) -> int:

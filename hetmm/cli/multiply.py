@@ -71,9 +71,9 @@ def _multiply(arguments: argparse.Namespace, allocate: Allocate) -> tuple[str, s
         c = allocate(factors.shape, factors.dtype)
         factors.warn_of_wrapping()
         if factors.widened:
-            scheduler.gemm(factors.a, factors.b, c, beta=0)
+            scheduler.gemm(*factors.operands, c, beta=0)
         else:
-            scheduler.matmul(factors.a, factors.b, out=c)
+            scheduler.matmul(*factors.operands, out=c)
         report = scheduler.report
     if isinstance(c, np.memmap):
         c.flush()
