@@ -90,7 +90,10 @@ def test_a_fault_at_a_random_step(each_link, saboteur, chunks_of, name):
         np.testing.assert_array_equal(result, alpha * (a @ b) + beta * c, story)
         strikes += saboteur.strikes
         expected = [hetmm.DeviceWarning] * saboteur.strikes if status == DEATH else []
-        assert [warning.category for warning in caught] == expected, story
+        # Recalled work is thrown away unchecked, so a kernel of it may fail unseen.
+        recallable = case.engines > 1 and case.memory_limit and not fixed
+        if caught or not (recallable and step == "status"):
+            assert [warning.category for warning in caught] == expected, story
     assert strikes > len(STEPS) // 2  # a late turn may not come, since timing changes the steps
 
 
