@@ -5,7 +5,7 @@ import pytest
 from faults import Saboteur
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import launches, whole_numbers
+from support import launches, needed, whole_numbers
 
 import hetmm
 
@@ -159,6 +159,23 @@ def test_a_bad_operand_raises_at_add_and_leaves_the_queue(forced, a, b, out, err
     assert len(batch) == 2
     batch.execute()
     check()
+
+
+def test_stores_take_their_turn(forced, tmp_path):
+    x, batch = whole_numbers((20, 20)), hetmm.Batch(forced)
+    with needed("h5py").File(tmp_path / "x.h5", "w") as file:
+        file["x"] = x
+        first = batch.add(file["x"], x)
+        second = batch.add(first, x)
+        batch.add(second, file["x"], out=file["x"])
+        last = batch.add(x[0], forced.keep(file["x"]).T)
+        with pytest.raises(ValueError, match="inner dimension"):
+            batch.add(file["x"], x[1:])
+        assert batch.estimated_seconds() > 0
+        batch.execute()
+        assert np.array_equal(file["x"], x @ x @ x @ x)
+    assert np.array_equal(last, x[0] @ (x @ x @ x @ x).T)
+    assert launches(forced)
 
 
 @settings(max_examples=40)

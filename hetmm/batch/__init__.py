@@ -64,7 +64,7 @@ class Batch:
                 raise ValueError(f"{known} kernel {kernel!r}: choose from {['blas', *offered]}")
             self._precision = "high" if KERNELS[kernel].precision == "high" else None
 
-    def add(self, a: Any, b: Any, out: np.ndarray | None = None) -> np.ndarray:
+    def add(self, a: Any, b: Any, out: Any = None) -> Any:
         """Queue `a @ b`, and return the array that `execute` fills. Nothing is read until then."""
         product = queued.checked(a, b, out)
         if len(self._queue) >= self._most:
@@ -137,7 +137,7 @@ class Batch:
         multiply = functools.partial(session.multiply, recording=recording, only=self._only)
         for each in wave:
             if each.kind is None:
-                call = Call(each.a, each.b, each.out)
+                call = Call(each.a, each.b, each.out, scratch_bytes=session.scratch_bytes)
                 self._begun = each, call
                 call.perform(multiply, precision)
                 done.add(id(each))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -75,11 +76,20 @@ class Group:
 def waves(products: Sequence[Queued]) -> list[list[Queued]]:
     """Running the waves in turn, each in any order, equals running the products in order.
 
-    Arrays whose spans of memory overlap, directly or through others, count as one place. So
-    do all the views of a file that is mapped twice.
+    A store may hold anything, so a product that has one is a wave of its own.
     """
-    if not products:
-        return []
+    result: list[list[Queued]] = []
+    for in_memory, run in itertools.groupby(products, lambda each: bool(each.footings)):
+        members = list(run)
+        result += _waves_in_memory(members) if in_memory else ([each] for each in members)
+    return result
+
+
+def _waves_in_memory(products: Sequence[Queued]) -> list[list[Queued]]:
+    """Arrays whose spans of memory overlap, directly or through others, count as one place.
+
+    So do all the views of a file that is mapped twice.
+    """
     spans = np.array([footing[:2] for each in products for footing in each.footings], np.uint64)
     mapped = {
         3 * index + role: mapping

@@ -26,9 +26,9 @@ class Footing(NamedTuple):
 class Queued(NamedTuple):
     a: Any
     b: Any
-    out: np.ndarray
-    footings: tuple[Footing, Footing, Footing]
-    """Of `a`, `b` and `out`."""
+    out: Any
+    footings: tuple[Footing, ...]
+    """Of `a`, `b` and `out`; or nothing, if any of them is a store."""
     dtype: np.dtype
     kind: Hashable | None
     """Products of one kind can form a stack. None for one that needs all of `matmul`'s rules."""
@@ -41,13 +41,14 @@ def checked(a: Any, b: Any, out: Any) -> Queued:
     if not (type(a) is type(b) is np.ndarray) and frames.are_numeric(a, b):
         a, b = frames.values(a, b)
     (a, left), (b, right) = _operand(a), _operand(b)
-    if out is not None:
-        if not isinstance(out, np.ndarray):
-            raise TypeError(f"out must be an ndarray, not {type(out).__name__}")
-        arguments.taken_output(out, "out")
-    given = (None, None) if out is None else (out.shape, out.dtype)
+    if not (out is None or isinstance(out, np.ndarray)) and delegation.overrides_numpy(out):
+        raise TypeError(f"a {type(out).__name__} has its own product: use matmul")
+    target = None if out is None else arguments.taken_output(out, "out")
+    given = (None, None) if target is None else (target.shape, target.dtype)
     shape, dtype, regular = _rules(left.shape, left.dtype, right.shape, right.dtype, *given)
     out = np.empty(shape, dtype) if out is None else out
+    if not (type(left) is type(right) is np.ndarray and isinstance(out, np.ndarray)):
+        return Queued(a, b, out, (), dtype, None, ())
     first, second, result = footings = _footing(left), _footing(right), _footing(out)
 
     mirrored = first.start == second.start and first.strides == second.strides[::-1]
@@ -64,13 +65,14 @@ def checked(a: Any, b: Any, out: Any) -> Queued:
     return Queued(a, b, out, footings, dtype, kind, mappings)
 
 
-def _operand(value: Any) -> tuple[Any, np.ndarray]:
-    """What to multiply, and the array behind it: the two differ for a kept operand."""
+def _operand(value: Any) -> tuple[Any, Any]:
+    """What to multiply, and its array if it has one: the two differ for a kept operand."""
     if type(value) is np.ndarray:
         return value, value
-    argument = None if delegation.overrides_numpy(value) else Argument(value)
-    if argument is None or (array := argument.array) is None:
-        raise TypeError(f"a batch takes arrays in memory, not {type(value).__name__}: use matmul")
+    if delegation.overrides_numpy(value):
+        raise TypeError(f"a {type(value).__name__} has its own product: use matmul")
+    if (array := (argument := Argument(value)).array) is None:
+        return value if argument.lease else argument, argument
     return value if argument.lease else array, array
 
 
