@@ -10,6 +10,7 @@ import _thread
 import functools
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
@@ -61,13 +62,14 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 class Workers:
-    """Threads that take calls from one queue. They are daemons, which their owner closes."""
+    """Daemon threads that take calls from one queue, until this is closed or dropped."""
 
     def __init__(self, size: int, name: str) -> None:
         self.size = size
-        self._calls: queue.SimpleQueue[Pending | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[object] = queue.SimpleQueue()
+        owner = weakref.ref(self, self._calls.put)  # no Python runs in it, so no Ctrl-C is lost
         self.threads = [
-            threading.Thread(target=_serve, args=(self._calls,), name=name, daemon=True)
+            threading.Thread(target=_serve, args=(self._calls, owner), name=name, daemon=True)
             for _ in range(size)
         ]
         for thread in self.threads:
@@ -102,13 +104,14 @@ class Workers:
 
     def close(self) -> None:
         """Finish the calls that were submitted, and end the threads."""
-        for _ in self.threads:
-            self._calls.put(None)
+        self._calls.put(None)
         for thread in self.threads:
             thread.join()
 
 
-def _serve(calls: queue.SimpleQueue[Pending | None]) -> None:
-    while call := calls.get():
+def _serve(calls: queue.SimpleQueue[object], _owner: weakref.ref[Workers]) -> None:
+    """Anything but a call ends it, and is passed on to end the others."""
+    while isinstance(call := calls.get(), Pending):
         call.run()
         del call
+    calls.put(None)

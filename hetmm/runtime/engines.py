@@ -43,6 +43,8 @@ class Engines:
         self._workers: dict[str, Workers] = {}
         self._copying: tuple[Helpers, Channel] | None = None
         """The helpers, and the channel by which they map the pages of new results."""
+        self._retired: list[Helpers] = []
+        """Those still to be closed, if Ctrl-C cut `close` short."""
         self._results, self._spare = ResultMemory(), dict[None, Engines]()
         self._turn, self._opening = threading.RLock(), threading.RLock()
         self._holder: int | None = None
@@ -200,9 +202,12 @@ class Engines:
             while self._workers:
                 self._workers.popitem()[1].close()
             self._results.clear()
-            copying, self._copying = self._copying, None
-        if copying:
-            copying[0].close()
+            if self._copying:
+                self._retired.append(self._copying[0])
+                self._copying = None
+        while self._retired:
+            self._retired[-1].close()
+            self._retired.pop()
 
 
 def _after_fork() -> None:
