@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from routes import total
 from support import launches, whole_numbers
@@ -112,3 +113,24 @@ def test_bad_arguments(scheduler):
         hetmm.empty(4, "float7", scheduler=scheduler)
     with pytest.raises(TypeError, match="must be a hetmm"):
         hetmm.empty(4, scheduler=0)
+
+
+def test_the_read_of_a_pinned_result_awaits_its_kernel(scheduler, monkeypatch):
+    """OpenCL promises that one queue sees another's writes only through an event."""
+
+    def launch(*arguments, **options):
+        kernels.append(real_launch(*arguments, **options))
+        return kernels[-1]
+
+    def copy(queue, target, source, **options):
+        if isinstance(target, np.ndarray) and np.shares_memory(target, c):
+            awaited.append(any(event in kernels for event in options["wait_for"]))
+        return real_copy(queue, target, source, **options)
+
+    a, kernels, awaited = whole_numbers((90, 90)), [], []
+    c, real_launch, real_copy = pinned(a, scheduler), cl.enqueue_nd_range_kernel, cl.enqueue_copy
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", launch)
+    monkeypatch.setattr(cl, "enqueue_copy", copy)
+    assert np.array_equal(scheduler.matmul(a, -a, c), a @ -a)
+    assert launches(scheduler)
+    assert awaited == [True] * 4
