@@ -84,7 +84,8 @@ def threads(name):
     return [thread for thread in threading.enumerate() if thread.name == name]
 
 
-def sweep_products(scheduler, elsewhere, shape, out_dtype, modules="hetmm"):
+def sweep_products(scheduler, elsewhere, shape, out_dtype, modules="hetmm", calls_before=1):
+    """Of calls alike, the second prepares a direct call, and the third uses it."""
     m, n, k = shape
     a, b, sweep = whole_numbers((m, k), seed=1), whole_numbers((k, n), seed=2), Sweep(modules)
     expected, out = a @ b, np.empty((m, n), out_dtype)
@@ -94,9 +95,8 @@ def sweep_products(scheduler, elsewhere, shape, out_dtype, modules="hetmm"):
         assert launches(scheduler)
 
     while True:
-        elsewhere(multiply)
-        if not sweep.reached("runtime.job"):
-            elsewhere(multiply)  # the second prepares a direct call, if there is to be one
+        for _ in range(calls_before):
+            elsewhere(multiply)
         assert not sweep.struck or (out == -1).all()
         if not sweep.interrupts(scheduler.matmul, -a, b.copy(), out if out_dtype else None):
             break
@@ -108,17 +108,24 @@ def sweep_products(scheduler, elsewhere, shape, out_dtype, modules="hetmm"):
 @pytest.mark.parametrize("out_dtype", [None, "float32"])
 def test_the_direct_path(each_link, elsewhere, out_dtype):
     with hetmm.Scheduler([each_link], use_cpu=False) as scheduler:
-        sweep = sweep_products(scheduler, elsewhere, (200, 200, 8), out_dtype)
+        sweep = sweep_products(scheduler, elsewhere, (200, 200, 8), out_dtype, calls_before=2)
     assert sweep.reached("engines.opencl.direct")
     assert not sweep.reached("engines.opencl.pipeline")
 
 
-def test_the_pipeline(each_link, elsewhere):
-    modules = (
-        "hetmm.engines.opencl.transfers"
-        if hetmm.devices()[each_link].shares_host_memory
-        else "hetmm"
-    )
+def test_preparing_a_direct_call(discrete, elsewhere):
+    modules = "hetmm.engines.opencl.direct", "hetmm.engines.opencl.kernels.programs"
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        sweep = sweep_products(scheduler, elsewhere, (200, 200, 8), "float32", modules)
+    assert sweep.reached("engines.opencl.direct")
+
+
+@pytest.mark.parametrize(
+    ("each_link", "modules"),
+    [("staged", "hetmm"), ("mapped", "hetmm.engines.opencl.transfers")],
+    indirect=["each_link"],
+)
+def test_the_pipeline(each_link, elsewhere, modules):
     with hetmm.Scheduler([each_link], use_cpu=False, recursion_point=200, **WATCHED) as scheduler:
         sweep = sweep_products(scheduler, elsewhere, (400, 200, 8), "float32", modules)
     assert sweep.reached("engines.opencl.transfers")

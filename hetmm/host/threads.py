@@ -55,7 +55,10 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
         return function(*arguments)
     call = Pending(function, *arguments)
     thread = threading.Thread(target=call.run, name="hetmm-start", daemon=False)
-    _thread.start_new_thread(thread.start, ())  # `start` itself waits on a Condition
+    try:
+        _thread.start_new_thread(thread.start, ())  # `start` itself waits on a Condition
+    except RuntimeError:  # from Python 3.12, no thread starts once exit has begun
+        return function(*arguments)
     result = call.result()
     thread.join()
     return result
