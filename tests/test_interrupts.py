@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+from processes import Script
 from support import launches
 
 import hetmm
@@ -58,3 +59,10 @@ def test_on_devices_even_if_one_is_stuck(each_link, engines):
 
 def test_on_blas():
     assert not interrupt([])
+
+
+def test_real_signals_at_random_times_and_during_start_up(device):
+    Script(f"""
+        from experiments import interrupts
+        sys.exit(interrupts.main("--count 20 --start-ups 1 --devices {device}".split()))
+    """).assert_succeeds()
