@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import struct
 import sys
@@ -19,9 +20,8 @@ from hetmm.profiles.kernels import Extent
 _BAND_BYTES = 1 << 20
 _POLLS_BEFORE_SLEEP = 10_000  # several milliseconds, since waking takes as long as a small product
 
-# What is left of each pair of 32-bit words when signs, and the low half of a float64, are dropped.
-_SINGLE, _DOUBLE = 0x7FFFFFFF_7FFFFFFF, 0x7FFFFFFF_00000000
-_MAGNITUDE_MASKS = {np.dtype(code): _SINGLE if code in "fF" else _DOUBLE for code in "fdFD"}
+# Types that are copied and scanned by another's loop.
+_SAME_BITS = {"complex64": "float32", "complex128": "float64", "bfloat16": "float16"}
 _FIELDS = object.__basicsize__  # an ndarray's own begin this far from its `id`
 
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -37,6 +37,10 @@ class Copier:
     def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
         """A `Channel` may return from this before the copy is done."""
         self.apply(_convert, target, source)
+
+    def convert(self, target: np.ndarray, source: np.ndarray) -> None:
+        """Copy with any cast, all on this thread, which may be any. The two must not overlap."""
+        _convert(target, source)
 
     def apply(self, step: Callable[..., None], target: np.ndarray, source: np.ndarray) -> None:
         """Call `step(target, source)` on matching bands of the two."""
@@ -126,25 +130,35 @@ class Channel(Copier):
         return self._cells[0, table.POSTED] - 1
 
     def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
-        if _suits_loops(target, source):
-            self._post(table.COPY, target, source)
+        if loop := self._loop_for(target, source):
+            self._post(table.COPY, target, source, loop)
         else:
             self.apply(_convert, target, source)
 
+    def convert(self, target: np.ndarray, source: np.ndarray) -> None:
+        if target.itemsize != source.itemsize and (loop := self._loop_for(target, source)):
+            self._native.convert(
+                id(source) + _FIELDS, id(target) + _FIELDS, loop, source.itemsize, target.itemsize
+            )
+        else:
+            _convert(target, source)
+
     def start_packing(self, target: np.ndarray, source: np.ndarray) -> int:
-        """Copy `source`, of any type and layout, into the dense `target`, and find its extent."""
-        if _suits_loops(target, source):
-            return self._post(table.COPY, target, source)
+        """Copy `source`, of any type and layout, into the dense `target`, and scan the copy."""
+        if loop := self._loop_for(target, source):
+            return self._post(table.COPY, target, source, loop)
         self.apply(_convert, target, source)
         return self.start_scan(target)
 
     def start_scan(self, block: np.ndarray) -> int:
-        """Find the extent of a floating-point block whose lines are contiguous."""
-        return self._post(table.SCAN, block, block)
+        """Find the extent of an aligned block whose lines are contiguous."""
+        loop = self._native.LOOPS[_loop_types(block.dtype, block.dtype)]
+        return self._post(table.SCAN, block, block, loop)
 
     def start_mapping(self, fresh: np.ndarray) -> None:
-        """Have the system map the pages of a new floating-point array."""
-        self._post(table.TOUCH, *[fresh.reshape(1, 1, -1)] * 2)
+        """Have the system map the pages of a new array."""
+        line = fresh.reshape(1, 1, -1)
+        self._post(table.TOUCH, line, line, loop=0)
 
     def is_done(self, job: int) -> bool:
         """Whether this job is, and all before it."""
@@ -159,28 +173,36 @@ class Channel(Copier):
         self._native.finish(self._table, self._address, job, False)
 
     def extent(self, job: int, since: int | None = None) -> Extent:
-        """Finish a scan, or all `since` one of the last JOBS, and say what was found."""
+        """Finish a scan, or all `since` one of the last JOBS, and say what was found.
+
+        For integers, `smallest` is 1, and `largest` is the least 2**b - 1 for which every entry
+        lies from `-largest - 1` to `largest`, rounded up to a float.
+        """
         first = job if since is None else since
         found = self._native.finish_scans(self._table, self._address, first, job)
-        least, greatest = found & table.WORD, found >> 32
         target, _ = self._held[job % table.JOBS]  # type: ignore[misc]
         for each in range(first, job + 1):
             self._held[each % table.JOBS] = None
-        if _MAGNITUDE_MASKS[target.dtype] == _SINGLE:
-            bits = struct.pack("II", least + 1 & table.WORD, greatest)
-            smallest, largest = struct.unpack("ff", bits)
-        else:  # only the upper halves are seen, so any entry might be tiny
-            smallest, largest = math.ulp(0.0), *struct.unpack("d", struct.pack("Q", greatest << 32))
-        return Extent(
-            smallest if smallest > 0 else math.inf, largest if largest < math.inf else math.inf
-        )
+        return _extent(_name(target.dtype), least=found & table.WORD, greatest=found >> 32)
 
     def settle(self, skip: bool = False) -> None:
         """Finish every job, or `skip` what is left of them, and let their arrays go."""
         self._native.finish(self._table, self._address, self._cells[0, table.POSTED] - 1, skip)
         self._held = [None] * table.JOBS
 
-    def _post(self, operation: int, target: np.ndarray, source: np.ndarray) -> int:
+    def _loop_for(self, target: np.ndarray, source: np.ndarray) -> int | None:
+        """The address of the loop that can copy one to the other as they lie."""
+        if (
+            source.shape == target.shape
+            and source.strides[2] == source.itemsize
+            and target.strides[2] == target.itemsize
+            and source.flags.aligned
+            and target.flags.aligned
+        ):
+            return self._native.LOOPS.get(_loop_types(target.dtype, source.dtype))
+        return None
+
+    def _post(self, operation: int, target: np.ndarray, source: np.ndarray, loop: int) -> int:
         job = self._cells[0, table.POSTED]
         if self._cells[1 + job % table.JOBS, table.UNFINISHED]:
             self.finish(job - table.JOBS)
@@ -191,21 +213,43 @@ class Channel(Copier):
             operation,
             id(source) + _FIELDS,
             id(target) + _FIELDS,
+            loop,
+            source.itemsize,
             target.itemsize,
-            _MAGNITUDE_MASKS[target.dtype],
         )
         return job
 
 
-def _suits_loops(target: np.ndarray, source: np.ndarray) -> bool:
-    """Whether the compiled loops can copy one to the other as they are."""
-    return (
-        source.dtype == target.dtype
-        and source.dtype in _MAGNITUDE_MASKS
-        and source.shape == target.shape
-        and source.strides[2] == target.strides[2] == source.itemsize
-        and source.flags.aligned
-        and target.flags.aligned
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    """NumPy takes microseconds over `dtype.name`, which says nothing of byte order."""
+    return dtype.name if dtype.isnative else dtype.str
+
+
+@functools.cache
+def _loop_types(target: np.dtype, source: np.dtype) -> tuple[str, str]:
+    """The key in `table.LOOPS` of the loop for these, if there is one."""
+    if _name(source) == _name(target) and target.isnative:
+        name = _SAME_BITS.get(target.name, target.name)
+        return name, name
+    return _name(source), _name(target)
+
+
+def _extent(name: str, least: int, greatest: int) -> Extent:
+    """From what the loops of `lines` found in entries of this type."""
+    if name in ("float32", "complex64"):
+        smallest, largest = struct.unpack("ff", struct.pack("II", least + 1 & table.WORD, greatest))
+    elif name in ("float64", "complex128"):  # only the upper halves are seen, so any might be tiny
+        smallest, largest = math.ulp(0.0), *struct.unpack("d", struct.pack("Q", greatest << 32))
+    elif name == "float16":
+        smallest, largest = struct.unpack("ee", struct.pack("HH", least + 1 & 0xFFFF, greatest))
+    elif name == "bfloat16":
+        bits = struct.pack("II", (least + 1 & 0xFFFF) << 16, greatest << 16)
+        smallest, largest = struct.unpack("ff", bits)
+    else:
+        return Extent(1.0, 1.0 if name == "bool" else float(2**greatest - 1))
+    return Extent(
+        smallest if smallest > 0 else math.inf, largest if largest < math.inf else math.inf
     )
 
 

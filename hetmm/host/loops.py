@@ -48,25 +48,6 @@ def _job(channel: int, number: int) -> int:
 
 
 @_inner
-def _run_bytes(source: int, target: int, size: int, mask: int, gap: int) -> tuple[int, int]:
-    """Scan a contiguous run, and copy it unless `target` is 0."""
-    head = min(size, -(target or source) % machine.VECTOR_BYTES)
-    vectors = (size - head) // machine.VECTOR_BYTES
-    if target:
-        least, greatest = machine.stream_vectors(source + head, target + head, vectors, mask, gap)
-    else:
-        least, greatest = machine.scan_vectors(source + head, 0, vectors, mask, gap)
-    for start, stop in ((0, head), (head + vectors * machine.VECTOR_BYTES, size)):
-        for offset in range(start, stop, 4):
-            word = machine.load_word(source + offset)
-            if target:
-                machine.store_word(target + offset, word)
-            word &= (mask >> (offset % 8 * 8)) & at.WORD
-            least, greatest = min(least, (word - 1) & at.WORD), max(greatest, word)
-    return least, greatest
-
-
-@_inner
 def _run_piece(row: int, piece: int) -> None:
     job = machine.int64_pointer(row)
     start = piece * job[at.PIECE_BYTES]
@@ -76,16 +57,20 @@ def _run_piece(row: int, piece: int) -> None:
             machine.touch(job[at.TARGET] + offset)
         return
     least, greatest = at.WORD, 0
-    gap = job[at.SOURCE_LINE] - job[at.LINE_BYTES] if job[at.LINES] > 1 else 0
+    halves = 2 * job[at.SOURCE_ITEM] // job[at.TARGET_ITEM]  # source bytes to two of the target's
+    gap = job[at.SOURCE_LINE] - job[at.LINE_BYTES] * halves // 2 if job[at.LINES] > 1 else 0
+    line, offset = divmod(start, job[at.LINE_BYTES])
+    plane, line = divmod(line, job[at.LINES])
     while start < stop:
-        line, offset = divmod(start, job[at.LINE_BYTES])
-        plane, line = divmod(line, job[at.LINES])
         size = min(job[at.LINE_BYTES] - offset, stop - start)
-        source = job[at.SOURCE] + plane * job[at.SOURCE_PLANE] + line * job[at.SOURCE_LINE] + offset
-        target = job[at.TARGET] + plane * job[at.TARGET_PLANE] + line * job[at.TARGET_LINE] + offset
-        copies = job[at.OPERATION] == at.COPY
-        low, high = _run_bytes(source, target if copies else 0, size, job[at.MASK], gap)
-        least, greatest = min(least, low), max(greatest, high)
+        source = job[at.SOURCE] + plane * job[at.SOURCE_PLANE] + line * job[at.SOURCE_LINE]
+        target = job[at.TARGET] + plane * job[at.TARGET_PLANE] + line * job[at.TARGET_LINE]
+        source, target = source + offset * halves // 2, target + offset
+        found = machine.run_line(job[at.LOOP], job[at.OPERATION], source, target, size, gap)
+        least, greatest = min(least, found & at.WORD), max(greatest, found >> 32)
+        line, offset = line + 1, 0
+        if line == job[at.LINES]:
+            plane, line = plane + 1, 0
         start += size
     machine.finish_stores()
     machine.atomic_min(row + 8 * at.LEAST, least)
@@ -186,7 +171,14 @@ def serve(table: int, helper: int) -> int:
 
 @_entry
 def post(
-    table: int, channel: int, operation: int, source: int, target: int, itemsize: int, mask: int
+    table: int,
+    channel: int,
+    operation: int,
+    source: int,
+    target: int,
+    loop: int,
+    source_item: int,
+    target_item: int,
 ) -> int:
     """Offer a job on two 3-D arrays of one shape. The job JOBS before it must be done.
 
@@ -198,11 +190,12 @@ def post(
     for column, array in ((at.SOURCE, source), (at.TARGET, target)):
         strides = machine.int64_pointer(_load(array, 3))
         job[column], job[column + 1], job[column + 2] = _load(array, 0), strides[0], strides[1]
-    job[at.LINES], job[at.LINE_BYTES] = shape[1], shape[2] * itemsize
-    if job[at.SOURCE_LINE] == job[at.TARGET_LINE] == job[at.LINE_BYTES]:
-        job[at.LINES], job[at.LINE_BYTES] = 1, shape[1] * shape[2] * itemsize
-    job[at.OPERATION], job[at.MASK] = operation, mask
-    job[at.TOTAL_BYTES] = shape[0] * shape[1] * shape[2] * itemsize
+    job[at.LINES], job[at.LINE_BYTES] = shape[1], shape[2] * target_item
+    if job[at.SOURCE_LINE] == shape[2] * source_item and job[at.TARGET_LINE] == job[at.LINE_BYTES]:
+        job[at.LINES], job[at.LINE_BYTES] = 1, shape[1] * shape[2] * target_item
+    job[at.OPERATION], job[at.LOOP] = operation, loop
+    job[at.SOURCE_ITEM], job[at.TARGET_ITEM] = source_item, target_item
+    job[at.TOTAL_BYTES] = shape[0] * shape[1] * shape[2] * target_item
     piece_bytes = _PIECE_BYTES // (2 if job[at.TOTAL_BYTES] <= _SMALL_JOB_BYTES else 1)
     job[at.PIECE_BYTES] = _HUGE_PAGE_BYTES if operation == at.TOUCH else piece_bytes
     job[at.UNFINISHED], job[at.LEAST], job[at.GREATEST] = _pieces(row), at.WORD, 0
@@ -210,6 +203,22 @@ def post(
     machine.atomic_swap(channel + 8 * at.POSTED, number + 1)
     if job[at.TOTAL_BYTES] >= _WORTH_WAKING_BYTES:
         _wake(table, _WAKE_AT_ONCE)
+    return 0
+
+
+@_entry
+def convert(source: int, target: int, loop: int, source_item: int, target_item: int) -> int:
+    """Convert one array into another here and now. They are given as to `post`."""
+    shape, reads, writes = _load(source, 2), _load(source, 3), _load(target, 3)
+    lines, length = _load(shape, 1), _load(shape, 2)
+    gap = _load(reads, 1) - length * source_item
+    if gap == 0 and _load(writes, 1) == length * target_item:
+        lines, length = 1, lines * length
+    for plane in range(_load(shape, 0)):
+        for line in range(lines):
+            read = _load(source, 0) + plane * _load(reads, 0) + line * _load(reads, 1)
+            written = _load(target, 0) + plane * _load(writes, 0) + line * _load(writes, 1)
+            machine.run_line(loop, at.CONVERT, read, written, length * target_item, gap)
     return 0
 
 

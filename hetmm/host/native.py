@@ -1,4 +1,4 @@
-"""The functions of `loops` as machine code, which runs without the GIL.
+"""The functions of `loops` and `lines` as machine code, which runs without the GIL.
 
 The code is kept in the user's cache folder, so that only a machine's first process imports numba.
 Importing it and loading from its own cache would add about half a second to a device's start.
@@ -19,9 +19,12 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from hetmm.host import table
+
 _ARGUMENT_COUNTS = {
     "serve": 2,
-    "post": 7,
+    "post": 8,
+    "convert": 5,
     "is_done": 2,
     "finish": 4,
     "finish_scans": 4,
@@ -29,15 +32,16 @@ _ARGUMENT_COUNTS = {
     "dismiss": 1,
 }
 _BRIEF = ("post", "is_done")  # these keep the GIL, since another thread would be slow to return it
-_SOURCES = ("table.py", "intrinsics.py", "native.py", "loops.py")
+_SOURCES = ("table.py", "intrinsics.py", "native.py", "loops.py", "lines.py")
 
 
-def _load() -> list[Callable[..., int]]:
+def _load() -> tuple[list[Callable[..., int]], dict[tuple[str, str], int]]:
+    """The entry points, and the addresses of the loops over one line."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
-    code = _object_code(machine, _cache_file(triple, cpu, features))
+    code = _object_code(machine, features, _cache_file(triple, cpu, features))
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -47,8 +51,9 @@ def _load() -> list[Callable[..., int]]:
         for name, count in _ARGUMENT_COUNTS.items()
         for prototype in [ctypes.PYFUNCTYPE if name in _BRIEF else ctypes.CFUNCTYPE]
     ]
+    addresses = {pair: engine.get_function_address(name) for pair, name in table.LOOPS.items()}
     engine.detach()  # never freed, since a helper may be in the code when the process ends
-    return functions
+    return functions, addresses
 
 
 def _features() -> str:
@@ -65,14 +70,14 @@ def _cache_file(*processor: str) -> Path:
     return platformdirs.user_cache_path("hetmm") / f"loops-{key.hexdigest()[:32]}"
 
 
-def _object_code(machine: llvm.TargetMachine, path: Path) -> bytes:
+def _object_code(machine: llvm.TargetMachine, features: str, path: Path) -> bytes:
     """The file is a line with a digest, then the code. One that is damaged is written anew."""
     with contextlib.suppress(OSError):
         digest, _, code = path.read_bytes().partition(b"\n")
         if digest == _digest(code):
             return code
 
-    module = _linked(machine)
+    module = _linked(machine, features)
     code = machine.emit_object(module)
     needs = (x.name for x in (*module.functions, *module.global_variables) if x.is_declaration)
     if all(name.startswith("llvm.") for name in needs):  # so it will load without numba
@@ -82,8 +87,10 @@ def _object_code(machine: llvm.TargetMachine, path: Path) -> bytes:
     return code
 
 
-def _linked(machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _linked(machine: llvm.TargetMachine, features: str) -> llvm.ModuleRef:
     """Only the entry points are exported, so the optimiser drops numba's paths for errors."""
+    from hetmm.host import lines
+
     loops = _compiled_loops()
     functions = {name: getattr(loops, name) for name in _ARGUMENT_COUNTS}
     module, *others = (llvm.parse_assembly(each.inspect_llvm()) for each in functions.values())
@@ -94,6 +101,9 @@ def _linked(machine: llvm.TargetMachine) -> llvm.ModuleRef:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in functions:
             symbol.linkage = "internal"
+    line_loops = llvm.parse_assembly(lines.module(module.triple, features))
+    line_loops.data_layout = module.data_layout
+    module.link_in(line_loops)
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(module, passes)
     return module
@@ -114,4 +124,4 @@ def _digest(code: bytes) -> bytes:
     return hashlib.sha256(code).hexdigest().encode()
 
 
-serve, post, is_done, finish, finish_scans, assist, dismiss = _load()
+(serve, post, convert, is_done, finish, finish_scans, assist, dismiss), LOOPS = _load()

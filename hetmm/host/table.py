@@ -5,7 +5,14 @@ that one engine posts: a row of its own, then a ring of JOBS rows. Helpers claim
 one atomic step each. One that finds nothing for a while sleeps on its lock until a job wakes it.
 """
 
-COPY, SCAN, TOUCH = range(3)
+# COPY writes past the cache. CONVERT is never posted: its caller does it, and will read the result.
+COPY, SCAN, TOUCH, CONVERT = range(4)
+
+# The symbols of the loops over one line, by the types of source and target.
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_COPIES = [(name, name) for name in ("float16", "float32", "float64", "bool", *_INTEGERS)]
+_CONVERSIONS = [("float16", "float32"), ("bfloat16", "float32"), ("float32", "float16")]
+LOOPS = {pair: "_to_".join(pair) for pair in _COPIES + _CONVERSIONS}
 
 ROW_BYTES = 256
 FIRST_HELPER, FIRST_CHANNEL = 1, 32
@@ -19,7 +26,8 @@ ASLEEP, LOCK = range(2)
 POSTED, OPEN, DONE = 0, 1, 8
 UNCLAIMED = 0
 UNFINISHED, LEAST, GREATEST = range(8, 11)
-OPERATION, MASK, PIECE_BYTES, TOTAL_BYTES, LINES, LINE_BYTES = range(16, 22)
+OPERATION, LOOP, PIECE_BYTES, TOTAL_BYTES, LINES, LINE_BYTES = range(16, 22)
 SOURCE, SOURCE_PLANE, SOURCE_LINE, TARGET, TARGET_PLANE, TARGET_LINE = range(22, 28)
+SOURCE_ITEM, TARGET_ITEM = range(28, 30)  # in bytes. A job's other sizes are the target's
 
 WORD = 0xFFFFFFFF
