@@ -1,6 +1,7 @@
 """The peer benchmark, shrunk until it runs anywhere."""
 
 import json
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from experiments.peers import __main__ as benchmark
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
+from experiments.peers.products import IntegerShape, product_of
 from experiments.peers.sweep import sweep
 from experiments.stopwatch import Missing, Stopwatch
 from hetmm.tuning.benchmark import CheckedProduct, Shape
@@ -40,9 +42,16 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
 
     cases = {case["name"]: case for case in json.loads(path.read_text())["cases"]}
     assert list(cases) == [case.name for case in all_cases(scale=1)]
-    for case in cases.values():
+    for name, case in cases.items():
         engines = case["hetmm"]["last_report"]["engines"]
-        assert any(engine["kind"] == "opencl" and engine["launches"] for engine in engines)
+        if name.startswith("int"):
+            assert case["hetmm"]["error"] == 0
+        else:
+            assert any(engine["kind"] == "opencl" and engine["launches"] for engine in engines)
+        assert case["hetmm"]["kernels"]
+    assert list(cases["int64-1024"]["peers"]) == [cases["int64-1024"]["baseline"]] == ["NumPy"]
+    assert cases["int8-16384"]["peers"]["idle"]["status"] == "wrong"
+    assert cases["int32-8192"]["baseline"] == "square-8192"
     statuses = {name: peer["status"] for name, peer in cases["gram"]["peers"].items()}
     assert statuses == {"absent": "missing", "broken": "failed", "idle": "wrong", "NumPy": "ok"}
     assert cases["gram"]["baseline"] == cases["float16-8192"]["baseline"] == "NumPy"
@@ -67,6 +76,24 @@ def test_float16_may_be_rounded_once_but_not_summed_as_it_is():
     rounded_once = product.error(terms.sum(axis=0).astype("float16"))
     summed_narrow = product.error(terms.astype("float16").cumsum(axis=0)[-1])
     assert rounded_once < product.shape.tolerance < summed_narrow
+
+
+def test_a_float64_error_is_measured_against_the_exact_product():
+    product = product_of(Shape(5, 6, 700, "float64"))
+    exactly = np.vectorize(Fraction, otypes=[object])
+    exact = exactly(product.a) @ exactly(product.b)
+    for answer in (exact.astype(float), product.a @ product.b):
+        squares = ((exactly(answer) - exact) ** 2).sum() / (exact**2).sum()
+        assert product.error(answer) == pytest.approx(float(squares) ** 0.5, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_an_integer_answer_must_be_exact(dtype):
+    product = product_of(IntegerShape(150, 140, 300, dtype))
+    answer = np.matmul(product.a, product.b, dtype=product.out.dtype)
+    assert product.error(answer) == product.shape.tolerance == 0
+    answer[-1, 77] += 1
+    assert product.error(answer) > 0
 
 
 def test_a_sweep_finds_the_peak_and_stops_beyond_it():

@@ -1,7 +1,8 @@
 """Time hetmm beside a pinned PyTorch pipeline, cuBLASXt, CuPy and PyTorch round trips, and NumPy.
 
 Time is wall clock from host arrays in to a host array out. All share the same arrays in one
-process. Each is warmed up, the median run counts, and each run's answer is checked in float64.
+process. Each is warmed up, the median run counts, and each run's answer is checked on a sample:
+integers exactly, and floating-point numbers against a more precise product.
 
     python -m experiments.peers --json peers.json
     python -m experiments.peers --cases 'square-*' gram --no-peers
@@ -22,6 +23,7 @@ from experiments.command import Parser
 from experiments.peers.cases import RESIDENT, Case, all_cases, select
 from experiments.peers.libraries import PEERS, time_resident
 from experiments.peers.ours import time_hetmm
+from experiments.peers.products import product_of
 from experiments.peers.results import Results
 from experiments.stopwatch import Stopwatch, outcome
 from hetmm.tuning.benchmark import CheckedProduct
@@ -47,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     with hetmm.Scheduler(**options) as scheduler:
         for shape in dict.fromkeys(case.shape for case in cases):
             print(f"{shape} {shape.dtype}", flush=True)
-            product = CheckedProduct.gaussian(shape)
+            product = product_of(shape)
             group = [case for case in cases if case.shape == shape]
             for case in group:
                 timing = outcome(shape, time_hetmm, case, product, stopwatch, scheduler, options)

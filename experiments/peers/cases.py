@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
 
+from experiments.peers.products import IntegerShape
 from hetmm.tuning.benchmark import Shape
 
 BEST_PEER = "best peer"
@@ -22,7 +23,7 @@ class Case:
     name: str
     shape: Shape
     against: str | None = None
-    """BEST_PEER, BEST_GPU_PEER, RESIDENT or another case's name."""
+    """BEST_PEER, BEST_GPU_PEER, RESIDENT, NUMPY or another case's name."""
     out: bool = True
     pinned: bool = False
     keep: bool = False
@@ -33,8 +34,8 @@ class Case:
     """For the scheduler, over those of the command line."""
 
     def is_compared_with(self, peer: str) -> bool:
-        if peer == RESIDENT:
-            return self.against == RESIDENT
+        if peer == RESIDENT or self.against == NUMPY:
+            return self.against == peer
         return self.against == BEST_PEER or (self.against == BEST_GPU_PEER and peer != NUMPY)
 
 
@@ -46,13 +47,14 @@ def all_cases(scale: float) -> list[Case]:
 
     def square(full: int, more: int = 0, dtype: str = "float32") -> Shape:
         n = size(full) + more
-        return Shape(n, n, n, dtype)
+        return (IntegerShape if dtype.startswith("int") else Shape)(n, n, n, dtype)
 
     squares = (1024, 2048, 4096, 8192, 16384, 32768)
     tall = Shape(size(262144), size(4096), size(1024))
     gram = Shape(size(1024), size(1024), size(1048576), gram=True)
     thin = Shape(size(32768), size(64), size(32768))
     limit = max(2**20, round(2**31 * scale**2))
+    no_device = {"devices": [], "use_cpu": True}
     both = {"k1": 0, "use_cpu": False}
     return [
         Case("forced-256", square(256), BEST_GPU_PEER, options={"use_cpu": False}),
@@ -69,6 +71,10 @@ def all_cases(scale: float) -> list[Case]:
         Case("keep", thin, "no-keep", keep=True),
         *(Case(f"float64-{n}", square(n, dtype="float64"), BEST_PEER) for n in squares),
         *(Case(f"float16-{n}", square(n, dtype="float16"), BEST_PEER) for n in (8192, 16384)),
+        Case("int8-16384", square(16384, dtype="int8"), BEST_GPU_PEER),
+        Case("int32-8192", square(8192, dtype="int32"), "square-8192"),
+        Case("int64-8192", square(8192, dtype="int64"), "float64-8192"),
+        Case("int64-1024", square(1024, dtype="int64"), NUMPY, options=no_device),
         Case("limited-32768", square(32768), "square-32768", options={"memory_limit": limit}),
         *(Case(f"twice-{n}", square(n), f"square-{n}", twice=True) for n in (2048, 4096)),
         *(

@@ -14,23 +14,28 @@ import numpy as np
 from experiments.peers.cases import NUMPY
 from experiments.peers.cublasxt import time_cublasxt
 from experiments.peers.pinned import time_pipeline
+from experiments.peers.products import IntegerShape
 from experiments.stopwatch import Missing, Skipped, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 
 _NUMPY_PATIENCE_SECONDS = 3.0
+_NUMPY_INTEGER_FLOPS = 2 * 1024**3  # a few seconds of its plain loop
 
 
 def time_numpy(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
     try:
-        expected_seconds = product.shape.flops / _numpy_rate(product)
-        if expected_seconds > _NUMPY_PATIENCE_SECONDS:
-            raise Skipped(f"a run would take about {expected_seconds:.0f} s")
+        if isinstance(product.shape, IntegerShape):
+            if product.shape.flops > _NUMPY_INTEGER_FLOPS:
+                raise Skipped("NumPy has no BLAS for integers")
+        elif (seconds := product.shape.flops / _numpy_rate(product)) > _NUMPY_PATIENCE_SECONDS:
+            raise Skipped(f"a run would take about {seconds:.0f} s")
         return stopwatch.time(product, lambda: np.matmul(product.a, product.b, out=product.out))
     finally:
         let_blas_rest()
 
 
 def time_cupy(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
+    _skip_integers(product)
     with cupy_session() as cupy:
 
         def round_trip() -> np.ndarray:
@@ -42,6 +47,7 @@ def time_cupy(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
 
 
 def time_torch(product: CheckedProduct, stopwatch: Stopwatch) -> Timing:
+    _skip_integers(product)
     with torch_session() as torch:
 
         def round_trip() -> np.ndarray:
@@ -87,6 +93,11 @@ PEERS: dict[str, Callable[[CheckedProduct, Stopwatch], Timing]] = {
     "PyTorch": time_torch,
     NUMPY: time_numpy,
 }
+
+
+def _skip_integers(product: CheckedProduct) -> None:
+    if isinstance(product.shape, IntegerShape):
+        raise Skipped("its @ does not sum integers in a wider type")
 
 
 def _numpy_rate(product: CheckedProduct) -> float:

@@ -38,9 +38,12 @@ def time_hetmm(
             a = scheduler.keep(a)
             stack.callback(a.release)
         out = product.out if case.out else None
-        timing = stopwatch.time(
-            product, lambda: scheduler.matmul(a, product.b, out=out, precision=case.precision)
-        )
+        if product.out.dtype == product.b.dtype:
+            timing = stopwatch.time(
+                product, lambda: scheduler.matmul(a, product.b, out=out, precision=case.precision)
+            )
+        else:  # `matmul` would sum in the operands' type, as NumPy does
+            timing = stopwatch.time(product, lambda: scheduler.gemm(a, product.b, product.out))
         report = scheduler.report
     if any(engine.kind == "blas" and engine.flops for engine in report.engines):
         let_blas_rest()
@@ -48,6 +51,7 @@ def time_hetmm(
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
     return timing.noting(
         f"{format_engines(report)}; {format_bytes(uploaded)} up",
+        kernels=[engine.kernel for engine in report.engines if engine.flops],
         last_report=asdict(report),
     )
 

@@ -64,6 +64,10 @@ class _Pipeline:
         self._b, self._c = copies(product.b), copies(product.out)
         self._up, self._down = torch.cuda.Stream(), torch.cuda.Stream()
         self._compute = torch.cuda.current_stream()
+        self._matmul, self._right = torch.matmul, self._b.device
+        if product.shape.dtype == "int8":  # cuBLAS's fast int8 kernels need B to lie by columns
+            self._matmul = torch._int_mm  # int8 into int32 has no public name
+            self._right = torch.empty(product.b.shape[::-1], dtype=torch.int8, device="cuda").T
 
     def prepare(self, parts: int) -> Callable[[], np.ndarray]:
         """The call to time. Its views are made here, off the clock."""
@@ -79,7 +83,8 @@ class _Pipeline:
         """One part leaves the device nothing to overlap, so it pays for no change of stream."""
         self._b.start_upload()
         a.start_upload()
-        self._torch.matmul(a.device, self._b.device, out=self._c.device)
+        self._arrange_b()
+        self._matmul(a.device, self._right, out=self._c.device)
         return self._fetch()
 
     def _overlapped(
@@ -89,9 +94,10 @@ class _Pipeline:
         with torch.cuda.stream(self._up):
             for b in b_panels:
                 b.start_upload()
+        self._arrange_b()
         for a, c in zip(a_panels, c_panels, strict=True):
             self._upload(a)
-            torch.matmul(a.device, self._b.device, out=c.device)
+            self._matmul(a.device, self._right, out=c.device)
             self._down.wait_stream(self._compute)
             with torch.cuda.stream(self._down):
                 c.start_download()
@@ -107,6 +113,12 @@ class _Pipeline:
             self._upload(x)
             self._c.device.addmm_(x.device.T, x.device, beta=1 if index else 0)
         return self._fetch()
+
+    def _arrange_b(self) -> None:
+        """Transpose it on the device, if the product needs that, once it has all arrived."""
+        if self._right is not self._b.device:
+            self._compute.wait_stream(self._up)
+            self._right.copy_(self._b.device)
 
     def _upload(self, panel: _Copies) -> None:
         """Start it, and hold later kernels until it and all before it have arrived."""

@@ -47,9 +47,19 @@ class Results:
 
     def table(self) -> Table:
         figures = ("time", "TFLOP/s", "error")
-        result = table("case", *figures, "against", *figures, "ratio", text=("case", "against"))
+        result = table(
+            "case",
+            "kernel",
+            *figures,
+            "against",
+            *figures,
+            "ratio",
+            text=("case", "kernel", "against"),
+        )
         for case in self._cases:
-            cells = [case.name, *_figures(self._ours[case.name])]
+            ours = self._ours[case.name]
+            kernels = ", ".join(dict.fromkeys(ours.details.get("kernels", ())))
+            cells = [case.name, kernels, *_figures(ours)]
             if comparison := self._comparison(case):
                 name, baseline, ratio = comparison
                 cells += [name, *_figures(baseline), f"{ratio:.2f}"]
