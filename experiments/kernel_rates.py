@@ -1,8 +1,8 @@
 """Time each multiply kernel alone, beside cuBLAS and CLBlast, with the data already on the device.
 
 A run is a fifth of a second or more of launches back to back, so that a power limit shows. The
-median of five runs counts, and every answer is checked against float64. hetmm's kernels start from
-prepared panels; the time to prepare both is given separately.
+median of five runs counts, and every answer is checked against float64. hetmm's times include
+preparing both panels, which is also given separately, and any guard and rebuilding.
 
     python -m experiments.kernel_rates --json kernel_rates.json
     python -m experiments.kernel_rates --float32 1024 --float64 1024
@@ -29,8 +29,10 @@ if not __package__:  # run as a script
 from experiments import machine
 from experiments.command import Parser
 from experiments.stopwatch import Missing, Timing, outcome
-from hetmm.engines.opencl.kernels.multiply import Layout, Panel, build, capability
-from hetmm.engines.opencl.kernels.trials import run
+from hetmm.engines.opencl.kernels.building import build
+from hetmm.engines.opencl.kernels.guarded import Guarded
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, Target, capability
+from hetmm.engines.opencl.kernels.trials import run, scratch
 from hetmm.profiles.kernels import candidates
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
@@ -60,7 +62,7 @@ def main(argv: Sequence[str]) -> int:
             print(f"{product.shape} {dtype} on {device.name}")
             for name, timer in timers.items():
                 timing = outcome(product.shape, timer, product)
-                print(f"  {name:<14}{timing}", flush=True)
+                print(f"  {name:<21}{timing}", flush=True)
                 results.append({"dtype": dtype, "n": n, "kernel": name, **timing.as_json()})
                 all_right &= timing.status == "ok" or name not in ours
 
@@ -82,16 +84,20 @@ def time_kernel(queue: cl.CommandQueue, name: str, product: CheckedProduct) -> T
         layout = Layout(1, n, n, rows_first)
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, kernel.panel_bytes(layout))
         panels.append(Panel(buffer, layout))
-        upload = _uploaded(queue, matrix)
-        run(queue, kernel.prepare(upload, panels[-1]))  # allocation is lazy, so warm up
-        preparing += run(queue, kernel.prepare(upload, panels[-1]))
-        queue.finish()
-    prepare_seconds = 1e-9 * sum(event.profile.end - event.profile.start for event in preparing)
+        preparing += kernel.prepare(_uploaded(queue, matrix), panels[-1])
 
-    left, right = panels
-    tile = _poisoned(queue, product)
-    launch = partial(kernel.multiply(left, right, tile, accumulate=False, upper=False), queue, ())
+    (left, right), tile = panels, _poisoned(queue, product)
+    multiply = kernel.multiply(left, right, Target(tile, scratch=scratch(queue, kernel, 1, n, n)))
+
+    def launch() -> None:
+        for each in *preparing, *multiply:
+            each(queue, ())
+
     timing = _time(product, launch, queue.finish, lambda out: cl.enqueue_copy(queue, out, tile))
+    events = run(queue, preparing)
+    prepare_seconds = 1e-9 * sum(event.profile.end - event.profile.start for event in events)
+    if isinstance(kernel, Guarded) and kernel.refusals(queue):
+        raise RuntimeError(f"the guard sent the blocks to {kernel.reserve.name}")
     return timing.noting(f"prepare {1e3 * prepare_seconds:.2f} ms", prepare_seconds=prepare_seconds)
 
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.command import Parser
-from hetmm.engines.opencl.kernels.multiply import portable_variant
+from hetmm.engines.opencl.kernels.building import portable_variant
 from hetmm.engines.opencl.kernels.parameters import Parameters, gpu_defaults
 from hetmm.engines.opencl.kernels.programs import source_of
 from hetmm.profiles.kernels import KERNELS, PORTABLE
@@ -102,7 +102,7 @@ def compiled(compiler: Compiler, target: Target, dtype: np.dtype, shape: Paramet
     _, macros = portable_variant(dtype, shape)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.cl")
-        source.write_text(source_of(KERNELS[PORTABLE].file, macros))
+        source.write_text(source_of(KERNELS[PORTABLE].files, macros))
         return compiler(source, target.code)
 
 

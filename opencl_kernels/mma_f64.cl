@@ -9,7 +9,7 @@
 //     │ 4 │ 5 │ 6 │ 7 │
 //     └───┴───┴───┴───┘
 //
-// Squares of STRIP lines of each strip arrive by cp.async in a ring of STAGES in shared memory. A
+// Pieces of STEP_DEPTH lines of each strip arrive by cp.async in a ring of STAGES in shared memory. A
 // line is eight chunks of two rows. Chunk c of line l is kept at c ^ (l % 4), to spread the banks.
 //
 // An mma may number its rows in any order, so long as the sums are stored to match. Lane 4g + t
@@ -26,8 +26,9 @@
 
 #define MMA_DEPTH 4
 #define LINE_BYTES (STRIP * 8)
-#define SQUARE_BYTES (STRIP * LINE_BYTES)
-#define OPERAND_BYTES (PATCH_ROWS / STRIP * SQUARE_BYTES)
+#define STEP_DEPTH (STEP_BYTES / 8)
+#define PIECE_BYTES (STEP_DEPTH * LINE_BYTES)
+#define OPERAND_BYTES (PATCH_ROWS / STRIP * PIECE_BYTES)
 #define STAGE_BYTES (2 * OPERAND_BYTES)
 #define LEFT_STRIPS 4
 #define RIGHT_STRIPS 2
@@ -48,14 +49,14 @@ INLINE uint chunk_offset(uint line, uint chunk) {
     return line * LINE_BYTES + (chunk ^ (line % 4)) * 16;
 }
 
-// Starts this warp's two squares of a step. Steps past the last load it again, to spare a branch.
+// Starts this warp's two pieces of a step. Steps past the last load it again, to spare a branch.
 INLINE void start_loading(uint stages, __global const real *left, __global const real *right,
                           uint step, uint steps) {
     uint warp = get_local_id(0) / WARP, lane = get_local_id(0) % WARP;
-    uint to = stages + step % STAGES * STAGE_BYTES + warp * SQUARE_BYTES;
-    uint from = min(step, steps - 1) * STRIP * STRIP + 2 * lane;
+    uint to = stages + step % STAGES * STAGE_BYTES + warp * PIECE_BYTES;
+    uint from = min(step, steps - 1) * STEP_DEPTH * STRIP + 2 * lane;
     to += chunk_offset(lane / 8, lane % 8);
-    UNROLL for (uint line = 0; line < STRIP; line += WARP / 8) {
+    UNROLL for (uint line = 0; line < STEP_DEPTH; line += WARP / 8) {
         start_copy(to + line * LINE_BYTES, left + from + line * STRIP);
         start_copy(to + line * LINE_BYTES + OPERAND_BYTES, right + from + line * STRIP);
     }
@@ -69,8 +70,8 @@ INLINE void load_chunk(double to[2], uint address) {
 
 INLINE void load_chunks(double a[LEFT_STRIPS][2], double b[RIGHT_STRIPS][2], uint left,
                         uint right) {
-    UNROLL for (uint i = 0; i < LEFT_STRIPS; i++) load_chunk(a[i], left + i * SQUARE_BYTES);
-    UNROLL for (uint j = 0; j < RIGHT_STRIPS; j++) load_chunk(b[j], right + j * SQUARE_BYTES);
+    UNROLL for (uint i = 0; i < LEFT_STRIPS; i++) load_chunk(a[i], left + i * PIECE_BYTES);
+    UNROLL for (uint j = 0; j < RIGHT_STRIPS; j++) load_chunk(b[j], right + j * PIECE_BYTES);
 }
 
 // cell += a · bᵀ, where a is 16 × 4 and b is 8 × 4. Before sm_90 that takes two instructions.
@@ -92,21 +93,21 @@ __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 void multiply(__global const real *restrict left, __global const real *restrict right,
               PRODUCT_ARGUMENTS) {
     Patch patch = THIS_PATCH;
-    if (upper && below_diagonal(patch)) return;
+    if (SKIPPED(patch)) return;
     uint warp = get_local_id(0) / WARP, lane = get_local_id(0) % WARP;
     uint left_strip = warp / 4 * LEFT_STRIPS, right_strip = warp % 4 * RIGHT_STRIPS;
     uint g = lane / 4, t = lane % 4, chunk = g / 2 + 4 * (g % 2);
-    uint stages = shared_memory(), steps = ceil_div(depth, STRIP);
+    uint stages = shared_memory(), steps = ceil_div(depth, STEP_DEPTH);
 
     left = find_row(left, patch.left_block, rows, depth, patch.row + warp * STRIP);
     right = find_row(right, patch.right_block, columns, depth, patch.column + warp * STRIP);
     for (uint step = 0; step < STAGES - 1; step++) start_loading(stages, left, right, step, steps);
     AWAIT_COPIES(STAGES - 2);
 
-    uint a_at = stages + left_strip * SQUARE_BYTES + chunk_offset(t, chunk);
-    uint b_at = stages + OPERAND_BYTES + right_strip * SQUARE_BYTES + chunk_offset(t, chunk);
+    uint a_at = stages + left_strip * PIECE_BYTES + chunk_offset(t, chunk);
+    uint b_at = stages + OPERAND_BYTES + right_strip * PIECE_BYTES + chunk_offset(t, chunk);
 
-    for (uint start = 0; start < steps; start += RUN_DEPTH / STRIP) {
+    for (uint start = 0; start < steps; start += RUN_DEPTH / STEP_DEPTH) {
         double cells[LEFT_STRIPS][RIGHT_STRIPS][2][4] = {{{{0}}}};
 
         // Chunks are loaded one turn ahead, across steps too, so that the barrier stalls no mma.
@@ -114,12 +115,12 @@ void multiply(__global const real *restrict left, __global const real *restrict 
         uint ahead = start % STAGES * STAGE_BYTES;
         load_chunks(a[0], b[0], a_at + ahead, b_at + ahead);
 
-        for (uint step = start; step < min(start + RUN_DEPTH / STRIP, steps); step++)
-            UNROLL for (uint turn = 0; turn < STRIP / MMA_DEPTH; turn++) {
+        for (uint step = start; step < min(start + RUN_DEPTH / STEP_DEPTH, steps); step++)
+            UNROLL for (uint turn = 0; turn < STEP_DEPTH / MMA_DEPTH; turn++) {
                 uint now = turn % 2, next_line = (turn + 1) * MMA_DEPTH;
-                if (next_line == STRIP) AWAIT_COPIES(STAGES - 2);
-                ahead = (step + next_line / STRIP) % STAGES * STAGE_BYTES;
-                ahead += next_line % STRIP * LINE_BYTES;
+                if (next_line == STEP_DEPTH) AWAIT_COPIES(STAGES - 2);
+                ahead = (step + next_line / STEP_DEPTH) % STAGES * STAGE_BYTES;
+                ahead += next_line % STEP_DEPTH * LINE_BYTES;
                 load_chunks(a[1 - now], b[1 - now], a_at + ahead, b_at + ahead);
                 if (turn == 0) start_loading(stages, left, right, step + STAGES - 1, steps);
 

@@ -1,4 +1,4 @@
-// tile (+)= left · rightᵀ in plain OpenCL C 1.2, for float32 and float64 on any device.
+// tile (+)= left · rightᵀ in plain OpenCL C 1.2, for floats and integers on any device.
 //
 // Panels are strips (strips.cl). A work-group of GROUP_ROWS × GROUP_COLUMNS items computes one
 // patch of the tile. An item keeps ITEM_ROWS × ITEM_COLUMNS sums in registers, in vectors of WIDTH
@@ -79,7 +79,7 @@ void multiply(__global const real *restrict left, __global const real *restrict 
               PRODUCT_ARGUMENTS) {
     __local Step steps[2];
     Patch patch = THIS_PATCH;
-    if (upper && below_diagonal(patch)) return;
+    if (SKIPPED(patch)) return;
 
     uint item = get_local_id(0), y = item / GROUP_COLUMNS, x = item % GROUP_COLUMNS;
     uint left_row = patch.row + item % LEFT_LINE * WIDTH;
@@ -122,7 +122,7 @@ void multiply(__global const real *restrict left, __global const real *restrict 
     uint item = get_local_id(0);
     uint row = patch.row + item / GROUP_COLUMNS * ROW_RUN;
     uint column = patch.column + item % GROUP_COLUMNS * WIDTH;
-    if (row >= rows || column >= columns || (upper && below_diagonal(patch))) return;
+    if (row >= rows || column >= columns || SKIPPED(patch)) return;
 
     __global const real *a = find_row(left, patch.left_block, rows, depth, row), *b[ITEM_VECTORS];
     UNROLL for (uint j = 0; j < ITEM_VECTORS; j++)

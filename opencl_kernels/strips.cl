@@ -33,6 +33,7 @@ __kernel void prepare(UPLOAD_ARGUMENTS, __global PASTE(REAL, 4) *restrict panel)
 
     uint row = strip % strips * STRIP + within * 4 % STRIP;
     uint l = square % squares * STRIP + within * 4 / STRIP;
-    panel[item] = (PASTE(REAL, 4))(UPLOADED(block, row, l), UPLOADED(block, row + 1, l),
-                                   UPLOADED(block, row + 2, l), UPLOADED(block, row + 3, l));
+    real run[4];
+    READ_RUN(run, block, row, l, 1, 0);
+    panel[item] = (PASTE(REAL, 4))(run[0], run[1], run[2], run[3]);
 }

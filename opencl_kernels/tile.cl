@@ -1,17 +1,10 @@
-// Included by the multiply kernels: the patch that a work-group owns, and how its sums get there.
+// Included by the floating-point and portable kernels: how a work-group's sums get to the tile.
 //
 // The includer defines
-//     PATCH_ROWS × PATCH_COLUMNS    the patch of the tile that a work-group computes; both even
-//     ITEM_ROWS × ITEM_VECTORS      the sums of one work-item, each a vector of WIDTH columns
+//     ITEM_ROWS × ITEM_VECTORS           the sums of one work-item, each a vector of WIDTH columns
 //     ROW_OFFSET(i), COLUMN_OFFSET(j)    where sums[i][j] lies, counted from sums[0][0]
 
-#define PRODUCT_ARGUMENTS                                                                     \
-    __global real *restrict tile, uint left_count, uint right_count, uint rows, uint columns, \
-    uint depth, uint accumulate, uint upper
-
-// Work-groups go down a band of this many patches before they move right, so that those which run
-// together share their operands in the cache.
-#define BAND ceil_div(2048, PATCH_ROWS)
+#include "patch.cl"
 
 #if WIDTH == 1
 typedef real vector;
@@ -27,30 +20,6 @@ typedef union {
     vector whole;
     real lane[WIDTH];
 } Lanes;
-
-typedef struct {
-    uint product, left_block, right_block;  // positions in the stacks
-    uint row, column;                       // of the patch's first entry
-} Patch;
-
-#define THIS_PATCH find_patch(left_count, right_count, rows, columns)
-
-INLINE Patch find_patch(uint left_count, uint right_count, uint rows, uint columns) {
-    uint down = ceil_div(rows, PATCH_ROWS), across = ceil_div(columns, PATCH_COLUMNS);
-    uint group = get_group_id(0), index = group % (down * across);
-    uint band_top = index / (BAND * across) * BAND, in_band = index % (BAND * across);
-    uint height = min(BAND, down - band_top);
-
-    Patch patch;
-    patch.product = group / (down * across);
-    patch.left_block = left_count == 1 ? 0 : patch.product;
-    patch.right_block = right_count == 1 ? 0 : patch.product;
-    patch.row = (band_top + in_band % height) * PATCH_ROWS;
-    patch.column = in_band / height * PATCH_COLUMNS;
-    return patch;
-}
-
-INLINE bool below_diagonal(Patch patch) { return patch.column + PATCH_COLUMNS <= patch.row; }
 
 #define EACH_SUM(i, j) \
     UNROLL for (uint i = 0; i < ITEM_ROWS; i++) UNROLL for (uint j = 0; j < ITEM_VECTORS; j++)

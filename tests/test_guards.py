@@ -19,7 +19,7 @@ def guarded(each_link, pretend, monkeypatch):
     """A device whose best kernel is the portable one, under that name and with its guard."""
     build = trials.build
 
-    def in_disguise(context, name, real, parameters):
+    def in_disguise(context, name, real, *_):
         kernel = copy.copy(build(context, "portable", real))
         kernel.name, kernel.guard = name, KERNELS[name].guard
         return kernel

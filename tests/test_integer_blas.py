@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hetmm.engines.blas import integers
+from hetmm.planning.blocking import INTEGER_SCRATCH_BYTES
 
 TYPES = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 
@@ -146,7 +147,7 @@ def test_booleans_stay_with_numpys_loop_where_it_exits_early(products, share, dt
 
 @pytest.mark.usefixtures("slow_loop")
 @pytest.mark.parametrize(("m", "k", "n"), [(500, 20, 500), (500, 500, 20), (20, 500, 500)])
-def test_scratch_stays_within_the_constants(m, k, n):
+def test_scratch_stays_within_what_the_planner_counts(m, k, n):
     left, right = np.full((1, m, k), 2**62 + 1), np.full((1, k, n), 2**62 + 1)
     out = np.empty((1, m, n), "i8")
     tracemalloc.start()
@@ -155,5 +156,4 @@ def test_scratch_stays_within_the_constants(m, k, n):
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    operands = (left.size + right.size) * integers.OPERAND_SCRATCH_BYTES
-    assert 0 < peak_bytes <= operands + out.size * integers.RESULT_SCRATCH_BYTES
+    assert 0 < peak_bytes <= (left.size + right.size + out.size) * INTEGER_SCRATCH_BYTES

@@ -15,14 +15,17 @@ import pytest
 from support import program
 
 from hetmm.engines.opencl.kernels import programs, trials
-from hetmm.engines.opencl.kernels.multiply import Layout, Panel, build, capability
+from hetmm.engines.opencl.kernels.building import build
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, Target, capability
 from hetmm.engines.opencl.kernels.parameters import Patch, portable_search_space
 from hetmm.engines.opencl.kernels.passes import Passes
 from hetmm.errors import EngineFault
-from hetmm.profiles.kernels import KERNELS, PORTABLE, Bfloat16Guard, Extent, candidates
+from hetmm.profiles.kernels import KERNELS, PORTABLE, Bfloat16Guard, Extent, candidates, sums_of
 
 MMA_F64, MMA_BF16X6 = "mma-f64", "mma-bf16x6"
 WGMMA_BF16X6, WGMMA_F16X3 = "wgmma-bf16x6", "wgmma-f16x3"
+MMA_FLOAT32 = "mma-f16x3-guarded", MMA_BF16X6
+WGMMA_FLOAT32 = "wgmma-f16x3-guarded", WGMMA_BF16X6
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # Of identical devices, one is enough.
 DEVICES = list({(p.name, d.name): d for p in cl.get_platforms() for d in p.get_devices()}.values())
@@ -111,12 +114,15 @@ class Bench:
         left, right = self.panel(a, rows_first[0]), self.panel(b, rows_first[1])
         count = max(left.layout.items, right.layout.items)
         tile = self.buffer(count * left.layout.rows * right.layout.rows * self.dtype.itemsize, onto)
-        done = self.kernel.multiply(left, right, tile, accumulate=onto is not None, upper=upper)
+        scratch = trials.scratch(
+            self.queue, self.kernel, count, left.layout.rows, right.layout.rows
+        )
+        done = self.kernel.multiply(left, right, Target(tile, onto is not None, upper, scratch))
         shape = *np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
-        result = self.read(tile, [done])
+        result = self.read(tile, done)
         if np.iscomplexobj(a):
             folded = self.buffer(math.prod(shape) * a.itemsize)
-            fold = Passes(self.queue.context, a.dtype, winograd=False).fold
+            fold = Passes(self.queue.context, self.dtype, a.dtype).fold
             done = fold(tile, folded, (count, *shape[-2:]), add=False)
             result = self.read(folded, [done])
         return result.view(a.dtype).reshape(shape)
@@ -141,7 +147,7 @@ def every_kernel(*, componentwise=False):
         for dtype in (FLOAT32, FLOAT64) if device.double_fp_config else (FLOAT32,):
             names = candidates(capability(device), dtype.name, precision)
             cases += [pytest.param((device, dtype, n), id=f"{index}-{dtype}-{n}") for n in names]
-            for name in sorted({WGMMA_BF16X6, WGMMA_F16X3}.intersection(names)):
+            for name in sorted({*WGMMA_FLOAT32, WGMMA_F16X3}.intersection(names)):
                 wide = device, dtype, name, None, 1
                 cases.append(pytest.param(wide, id=f"{index}-{dtype}-{name}-wide"))
             styled = device, dtype, PORTABLE, STYLES[other_style]
@@ -210,7 +216,7 @@ def test_stacks_and_broadcasting(bench, left, right):
 @every_kernel()
 def test_a_long_stack_of_tiny_matrices(bench):
     count = (
-        2000 if KERNELS[bench.kernel.name].format.slices else 66000
+        66000 if bench.kernel.row.format.name == "strips" else 2000
     )  # as slabs, that is gigabytes
     a, b = bench.gaussian(count, 2, 3), bench.gaussian(1, 2, 3)
     assert_accurate(bench.product(a, b), a, b)
@@ -317,7 +323,7 @@ def test_zeros_give_zeros(bench):
 def test_inf_and_nan_are_refused_or_land_where_ieee_puts_them(bench):
     a, b = bench.gaussian(19, 21), bench.gaussian(35, 21)
     a[18, 20], a[3, 0], b[34, 20], b[7, 5], b[2, 0] = np.inf, -np.inf, np.inf, np.nan, 0
-    if KERNELS[bench.kernel.name].format.slices:
+    if bench.kernel.row.format.name == "slabs":
         assert not bench.accepts(a, b)
         return
     with np.errstate(invalid="ignore"):
@@ -351,11 +357,11 @@ def test_bfloat16_refuses_what_could_overflow():
 
 @pytest.mark.parametrize("row", [x for x in KERNELS.values() if x.fallback], ids=lambda x: x.name)
 def test_no_format_is_smaller_than_its_fallbacks(row):
-    real_bytes = np.dtype(row.dtypes[0]).itemsize
+    real_bytes = np.dtype(sums_of(row.dtypes[0])).itemsize
     for shape in [(1, 1), (17, 33), (128, 32), (4096, 4096)]:
         fallback = KERNELS[row.fallback].format.panel_bytes(real_bytes, *shape)
         assert math.prod(shape) * real_bytes <= fallback
-        assert fallback <= row.format.panel_bytes(real_bytes, *shape)
+        assert fallback <= row.panel_bytes(real_bytes, *shape)
 
 
 # Choosing, building and checking
@@ -365,11 +371,13 @@ def test_no_format_is_smaller_than_its_fallbacks(row):
     ("version", "dtype", "precision", "expected"),
     [
         ((7, 5), FLOAT32, "high", []),
-        ((8, 6), FLOAT32, "high", [MMA_BF16X6]),
-        ((8, 0), FLOAT64, "highest", [MMA_F64]),
-        ((9, 0), FLOAT32, "highest", [WGMMA_BF16X6, MMA_BF16X6]),
-        ((9, 0), FLOAT32, "high", [WGMMA_F16X3, WGMMA_BF16X6, MMA_BF16X6]),
-        ((12, 0), FLOAT32, "high", [MMA_BF16X6]),
+        ((8, 6), FLOAT32, "high", MMA_FLOAT32),
+        ((8, 0), FLOAT64, "highest", ["mma-i8x15", MMA_F64]),
+        ((9, 0), FLOAT32, "highest", [*WGMMA_FLOAT32, *MMA_FLOAT32]),
+        ((9, 0), FLOAT32, "high", [WGMMA_F16X3, *WGMMA_FLOAT32, *MMA_FLOAT32]),
+        ((9, 0), np.dtype("float16"), "highest", ["wgmma-f16", "mma-f16"]),
+        ((8, 9), np.dtype("int64"), "highest", ["mma-i8"]),
+        ((12, 0), FLOAT32, "high", MMA_FLOAT32),
     ],
 )
 def test_candidates_follow_the_compute_capability(version, dtype, precision, expected):
@@ -430,12 +438,12 @@ def test_the_wide_patch_is_kept_for_tiles_that_fill_the_device(rows, columns, ex
     kernel._widths = [(Patch(128, 128, 256), narrow), (Patch(128, 256, 256), wide)]
     kernel._compute_units = 132
     left, right = (Panel(None, Layout(1, side, 64, True)) for side in (rows, columns))
-    assert kernel.multiply(left, right, None, accumulate=False, upper=False)._entry.size == expected
+    assert kernel.multiply(left, right, Target(None))[0]._entry.size == expected
 
 
 def test_a_failed_build_says_why():
     with pytest.raises(cl.Error, match="STRIP"):
-        programs.load_program(queue_of(DEVICES[0]).context, "portable.cl", {})
+        programs.load_program(queue_of(DEVICES[0]).context, ["portable.cl"], {})
 
 
 def test_building_again_compiles_nothing(monkeypatch):
@@ -446,13 +454,13 @@ def test_building_again_compiles_nothing(monkeypatch):
 
 @every_kernel()
 def test_the_self_check_passes_and_a_launch_is_timed(bench):
-    trials.self_check(bench.queue, bench.kernel, bench.dtype)
-    assert 0 < trials.measure(bench.queue, bench.kernel, bench.dtype, 100) < 1
+    trials.self_check(bench.queue, bench.kernel)
+    assert 0 < trials.measure(bench.queue, bench.kernel, 100) < 1
 
 
 def never_accumulate(kernel):
     multiply = kernel.multiply
-    kernel.multiply = lambda *arguments, **_: multiply(*arguments, accumulate=False, upper=False)
+    kernel.multiply = lambda left, right, target: multiply(left, right, Target(target.tile))
 
 
 def ignore_the_layout(kernel):
@@ -479,7 +487,7 @@ def test_the_self_check_catches_a_wrong_kernel(sabotage):
     bench = make_bench(DEVICES[0], FLOAT32, PORTABLE)
     sabotage(bench.kernel)
     with pytest.raises(EngineFault, match="self-check"):
-        trials.self_check(bench.queue, bench.kernel, bench.dtype)
+        trials.self_check(bench.queue, bench.kernel)
 
 
 # Oclgrind
@@ -498,8 +506,7 @@ def simulate(style, fault):
     if fault == "overrun":
         panel = bench.panel(bench.gaussian(3, 3))
         too_small = bench.buffer(8 * FLOAT32.itemsize)
-        launch = bench.kernel.multiply(panel, panel, too_small, accumulate=False, upper=False)
-        trials.run(bench.queue, [launch])
+        trials.run(bench.queue, bench.kernel.multiply(panel, panel, Target(too_small)))
     elif fault == "race":
         bench.product(bench.gaussian(3, 20), bench.gaussian(4, 20))
     else:

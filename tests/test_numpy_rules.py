@@ -80,7 +80,7 @@ def test_any_strides_byte_order_or_alignment(route, dtype):
     assert_identical(scheduler.matmul(repeated, windows), repeated @ windows)
 
 
-def test_integers_never_pass_through_floats(device):
+def test_integers_are_exact_and_wrap(device):
     with hetmm.Scheduler([device], use_cpu=False, memory_limit=64 << 10) as scheduler:
         assert scheduler.matmul([[2**53 + 1]], [[1]]).item() == 2**53 + 1
         assert scheduler.matmul(np.int8([[100, 100]]), np.int8([[1], [1]])).item() == -56
@@ -88,7 +88,7 @@ def test_integers_never_pass_through_floats(device):
         for dtype in "bool", "int8", "uint16", "int64", "uint64":
             a, b = random.integers(0, 2**63, (2, 150, 150)).astype(dtype)
             assert_identical(scheduler.matmul(a, b), a @ b)
-            assert launches(scheduler) == 0
+            assert launches(scheduler) > 0
 
 
 def test_gemm_works_in_the_widest_of_its_three_types(scheduler):

@@ -8,17 +8,25 @@ import pytest
 from support import program
 
 from hetmm.engines.opencl.kernels import programs
-from hetmm.engines.opencl.kernels.multiply import tensor_variants
-from hetmm.profiles.kernels import KERNELS
+from hetmm.engines.opencl.kernels.building import guard_variants, tensor_variants
+from hetmm.engines.opencl.kernels.guarded import GUARD_FILES
+from hetmm.profiles.kernels import KERNELS, sums_of
 
 TENSOR_CORE_INSTRUCTIONS = {"wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 
+CARDS = {"sm_80, 48 KiB": (80, 48), "sm_89": (89, None), "sm_90": (90, None)}
+
 BUILDS = [
-    pytest.param(row, capability, macros, id=f"{row.name}-sm_{capability}-{patch.columns}")
+    pytest.param(row.files, level, macros, id=f"{row.name}, {dtype}, {card}, {patch.columns}")
     for row in KERNELS.values()
-    for capability in (80, 89, 90)
-    if row.fallback and capability in row.capabilities
-    for patch, macros in tensor_variants(row, np.dtype(row.dtypes[0]), capability)
+    for dtype in row.dtypes
+    for card, (level, shared_kib) in CARDS.items()
+    if row.fallback and level in row.capabilities
+    for patch, macros in tensor_variants(row, np.dtype(sums_of(dtype)), level, shared_kib)
+] + [
+    pytest.param(GUARD_FILES, 80, macros, id=f"guard, {dtype}")
+    for dtype in ("float32", "float64")
+    for _, macros in guard_variants(np.dtype(dtype), 80)
 ]
 
 
@@ -30,13 +38,14 @@ def output_of(command, given):
 
 def assemble(source, capability, folder):
     """Returns the PTX. OpenCL's built-in functions, which the driver has, get empty bodies."""
-    flags = "-x cl -cl-std=CL1.2 -Dasm=__asm__ -Xclang -finclude-default-header -O2 -S -o - -"
+    flags = "-x cl -cl-std=CL1.2 -Dasm=__asm__ -cl-no-stdinc -include opencl-c.h -O2 -S -o - -"
     target = "-target nvptx64-nvidia-nvcl -march=sm_80"
     ptx = output_of([program("clang"), *target.split(), *flags.split()], source)
     # clang passes inline PTX on unread, so only the heading says which instructions there are.
     ptx = re.sub(r"\.version .*\n\.target sm_80", f".version 8.0\n.target sm_{capability}", ptx)
     ptx = re.sub(r"(\.func[^;{]* _Z[^;{]*);", r"\1{ ret; }", ptx)
-    ptx = re.sub(r"pool\[\d+\]", "pool[49152]", ptx)  # ptxas allows no more, unlike the driver
+    if capability != 80:  # ptxas allows no more, unlike the driver
+        ptx = re.sub(r"pool\[\d+\]", "pool[49152]", ptx)
     (folder / "kernel.ptx").write_text(ptx := programs.for_sm_90a(ptx))
     architecture = re.search(r"\.target (\w+)", ptx)[1]
     files = folder / "kernel.ptx", "-o", folder / "kernel.cubin"
@@ -44,11 +53,12 @@ def assemble(source, capability, folder):
     return ptx
 
 
-@pytest.mark.parametrize(("row", "capability", "macros"), BUILDS)
-def test_it_assembles_with_its_tensor_core_instructions(row, capability, macros, tmp_path):
-    ptx = assemble(programs.source_of(row.file, macros), capability, tmp_path)
+@pytest.mark.parametrize(("files", "capability", "macros"), BUILDS)
+def test_it_assembles_with_its_tensor_core_instructions(files, capability, macros, tmp_path):
+    ptx = assemble(programs.source_of(files, macros), capability, tmp_path)
     assert {"prepare", "multiply"} <= set(re.findall(r"\.entry (\w+)", ptx))
-    assert TENSOR_CORE_INSTRUCTIONS[row.name.partition("-")[0]] in ptx
+    assert TENSOR_CORE_INSTRUCTIONS[re.match("[a-z]+", files[0])[0]] in ptx
+    assert macros["SHARED_BYTES"] <= 1024 * {80: 48, 89: 99, 90: 227}[capability]
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("mma.sync", "mma.sink"), ("uint warp", "uint wrap")])
@@ -56,4 +66,4 @@ def test_a_slip_in_ptx_or_in_c_is_caught(right, wrong, tmp_path):
     row = KERNELS["mma-bf16x6"]
     [(_, macros)] = tensor_variants(row, np.dtype("float32"), 90)
     with pytest.raises(AssertionError, match="error"):
-        assemble(programs.source_of(row.file, macros).replace(right, wrong), 90, tmp_path)
+        assemble(programs.source_of(row.files, macros).replace(right, wrong), 90, tmp_path)

@@ -30,8 +30,8 @@ class Impostor:
 
 
 class Forgetful(Impostor):
-    def multiply(self, *arguments, accumulate, **options):
-        return self._kernel.multiply(*arguments, accumulate=False, **options)
+    def multiply(self, left, right, target):
+        return self._kernel.multiply(left, right, target._replace(accumulate=False))
 
 
 class Unlaunchable(Impostor):
@@ -52,7 +52,7 @@ def spoil(monkeypatch):
     build = trials.build
 
     def change(spoilt, flaw):
-        def flawed_build(context, name, dtype, parameters=None):
+        def flawed_build(context, name, dtype, *_):
             kernel = build(context, PORTABLE, dtype)
             return flaw(kernel, name) if name == spoilt else kernel
 
@@ -106,7 +106,7 @@ def test_a_sound_tensor_kernel_runs_only_if_it_is_faster(
 ):
     spoil(MMA_BF16X6, Impostor)
     timings = {MMA_BF16X6: seconds, PORTABLE: 1.0}
-    monkeypatch.setattr(trials, "measure", lambda queue, kernel, *_: timings[kernel.name])
+    monkeypatch.setattr(trials, "measure", lambda queue, kernel, *_, **__: timings[kernel.name])
     with hetmm.Scheduler([tensor_device], use_cpu=False) as scheduler:
         np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
         assert [engine.kernel for engine in scheduler.report.engines] == [chosen]

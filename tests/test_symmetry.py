@@ -26,7 +26,7 @@ def test_half_the_flops_and_one_upload(route, dtype):
         route.assert_ran_fast(scheduler, dtype)
         assert 0.5 <= total(scheduler, "flops") / full_flops < 0.6
         if route.device is not None:
-            assert total(scheduler, "bytes_to_device") == x.size * summed.itemsize
+            assert total(scheduler, "bytes_to_device") == x.nbytes
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

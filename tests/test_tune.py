@@ -44,7 +44,8 @@ def test_a_tuned_profile_is_saved_unpinned_and_then_used(brief, device, capsys):
         hetmm.devices()[device].name,
         hetmm.devices()[device].driver,
     )
-    assert all(kernel.parameters for kernel in measured.kernels if kernel.name == "portable")
+    searched = {x.dtype for x in measured.kernels if x.name == "portable" and x.parameters}
+    assert searched == {"float32", "float64"}
     with hetmm.Scheduler([device], use_cpu=False, tensor_cores=False) as scheduler:
         assert "Profile    default\n" in str(scheduler.plan(99, 99, 99))
         a = whole_numbers((99, 99))

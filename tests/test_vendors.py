@@ -157,7 +157,7 @@ def test_estimates_lie_below_the_data_sheets_peaks(
     fields = {"vendor": vendor, "name": name, "compute_units": units, "clock_megahertz": megahertz}
     device = dataclasses.replace(hetmm.devices()[pocl_pair[0]], kind="gpu", **fields)
     profile, _ = lookup.device_profile(device, (), files.shipped())
-    for kernel, teraflops in zip(profile.kernels, peaks, strict=True):
+    for kernel, teraflops in zip(profile.kernels[:2], peaks, strict=True):
         assert 0.2 < kernel.rates[-1].flops_per_second / (teraflops * 1e12) < 0.8
 
 

@@ -12,8 +12,9 @@ import pyopencl as cl
 from experiments.stopwatch import Missing
 from hetmm.engines.opencl import discovery
 from hetmm.engines.opencl.commands import profiled_queue
-from hetmm.engines.opencl.kernels.multiply import Layout, Panel, build
-from hetmm.profiles.kernels import PORTABLE, round_up
+from hetmm.engines.opencl.kernels.building import build
+from hetmm.engines.opencl.kernels.multiply import Kernel, Layout, Panel, Target
+from hetmm.profiles.kernels import KERNELS, PORTABLE, round_up
 from hetmm.profiles.schema import Device
 
 _SOURCE = Path(__file__).with_name("kernels.cl")
@@ -81,11 +82,13 @@ class HetmmKernel(RoundTrip):
         super().__init__(device)
         if tensor_cores and device.kernels["float32"][0] == PORTABLE:
             raise Missing(f"{device.name} has no tensor cores that hetmm can use")
-        self._kernel = functools.cache(
-            lambda dtype: build(
-                self._context, device.kernels[dtype.name][0 if tensor_cores else -1], dtype
-            )
-        )
+
+        @functools.cache
+        def kernel(dtype: np.dtype) -> Kernel:
+            names = [name for name in device.kernels[dtype.name] if not KERNELS[name].witness]
+            return build(self._context, names[0 if tensor_cores else -1], dtype)
+
+        self._kernel = kernel
 
     def _launch(
         self, buffers: list[cl.Buffer], dtype: np.dtype, m: int, n: int, k: int
@@ -96,8 +99,8 @@ class HetmmKernel(RoundTrip):
             Panel(self._buffer(side, kernel.panel_bytes(layout)), layout)
             for side, layout in layouts.items()
         )
-        multiply = kernel.multiply(left, right, c, accumulate=False, upper=False)
-        launches = *kernel.prepare(a, left), *kernel.prepare(b, right), multiply
+        multiply = kernel.multiply(left, right, Target(c))
+        launches = *kernel.prepare(a, left), *kernel.prepare(b, right), *multiply
         return [launch(self._queue, ()) for launch in launches]
 
 

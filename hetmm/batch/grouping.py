@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetmm.batch.queued import Queued
-from hetmm.operands.arguments import summed_in
+from hetmm.operands.arguments import narrow_name, summed_in
 from hetmm.operands.call import Product
 from hetmm.operands.overlap import files_mapped_twice
 from hetmm.operands.sink import Sink
@@ -34,7 +34,7 @@ class Group:
     def problem(self, precision: str) -> Problem:
         first = self.products[0]
         (m, k), n, dtype = first.a.shape, first.b.shape[1], summed_in(first.dtype)
-        left, right = (self._side(index) for index in range(2))
+        left, right = (self._side(index, dtype) for index in range(2))
         return Problem(
             m,
             n,
@@ -48,6 +48,7 @@ class Group:
             fewest_launches=True,
             left=left,
             right=right,
+            narrow_result=narrow_name(first.dtype, dtype),
         )
 
     def product(self, problem: Problem) -> Product:
@@ -67,10 +68,12 @@ class Group:
         name = id(first) if side.stacked else first.footings[index]
         return ListStack(matrices, (index, name, matrices[0].dtype), repeats=not side.stacked)
 
-    def _side(self, index: int) -> Side:
-        footing = self.products[0].footings[index]
+    def _side(self, index: int, summed: np.dtype) -> Side:
+        first = self.products[0]
+        footing, dtype = first.footings[index], (first.a, first.b)[index].dtype
         stacked = any(each.footings[index] != footing for each in reversed(self.products))
-        return Side(stacked, shared=self.shared == (index, footing))
+        shared = self.shared == (index, footing)
+        return Side(stacked, shared=shared, narrow=narrow_name(dtype, summed))
 
 
 def waves(products: Sequence[Queued]) -> list[list[Queued]]:

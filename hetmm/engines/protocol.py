@@ -38,6 +38,14 @@ class Meter:
         if self.on_flops:
             self.on_flops(flops)
 
+    def credit(self, count: int, planned: str, ran: str) -> None:
+        """So many of the launches of one kernel turned out to be another's."""
+        if count := min(count, self.launches.get(planned, 0)):
+            self.launches[ran] = self.launches.get(ran, 0) + count
+            self.launches[planned] -= count
+            if not self.launches[planned]:
+                del self.launches[planned]
+
     def spent(self, activity: str, start: float, stop: float | None = None) -> None:
         """Record an interval, up to now by default."""
         stop = time.perf_counter() if stop is None else stop

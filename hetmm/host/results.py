@@ -25,7 +25,7 @@ class ResultMemory:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size_bytes = math.prod(shape) * dtype.itemsize
-        if size_bytes < _LEAST_BYTES or dtype.kind not in "fc" or not hasattr(mmap, "MADV_FREE"):
+        if size_bytes < _LEAST_BYTES or dtype.kind not in "biufc" or not hasattr(mmap, "MADV_FREE"):
             return np.empty(shape, dtype)
         try:
             region = self._spare_for(size_bytes) or _new_region(size_bytes)

@@ -13,6 +13,7 @@ from hetmm.errors import warn_caller
 from hetmm.operands import arrays
 from hetmm.operands.kept import Kept, Lease
 from hetmm.operands.stores import Store, is_store
+from hetmm.profiles.kernels import NARROW_TYPES
 
 
 def taken(value: Any, probe: bool = True) -> np.ndarray | Store:
@@ -143,6 +144,14 @@ def result_dtype(a: np.dtype, b: np.dtype, out: np.dtype | None) -> np.dtype:
 @functools.lru_cache(64)
 def summed_in(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def narrow_name(dtype: np.dtype, summed: np.dtype) -> str | None:
+    """The name of a type that a device can widen to the one that is `summed`, or narrow from it."""
+    name = dtype.name
+    if name not in NARROW_TYPES or name == summed.name or dtype.itemsize > summed.itemsize:
+        return None
+    return name if summed.kind in ("f" if "float" in name else "iu") else None
 
 
 def widest_dtype(a: np.dtype, b: np.dtype, c: np.dtype) -> np.dtype:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hetmm.operands import arguments, overlap, stores
-from hetmm.operands.arguments import Argument, summed_in
+from hetmm.operands.arguments import Argument, narrow_name, summed_in
 from hetmm.operands.chunks import Chunked, temporary
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import ArrayStack, Source, source_of, suits_blas
@@ -142,7 +142,7 @@ class Call:
         first = source_of(left, batch, turn, "left")
         second = first if symmetric else source_of(right, batch, turn, "right")
 
-        form: list[Hashable] = [symmetric, sink.plain, sink.dtype, precision]
+        form: list[Hashable] = [symmetric, sink.plain, rounded, precision]
         for each in left, right, c:
             layout = None if (x := each.array) is None else (x.strides, x.flags.aligned)
             form += each.shape, each.dtype, layout, each.lease is None
@@ -164,8 +164,9 @@ class Call:
                 symmetric=symmetric,
                 suits_blas=sink.plain and all(suits_blas(x.array, dtype) for x in (left, right, c)),
                 stackable=count == 1 or not apart,
-                left=_side(left),
-                right=_side(right),
+                left=_side(left, dtype),
+                right=_side(right, dtype),
+                narrow_result=narrow_name(rounded, dtype) if sink.plain else None,
             )
         kept = left.lease or right.lease  # what is on the devices already changes the thinking
         return Product(problem, first, second, sink, None if kept else key, fresh, turn)
@@ -188,7 +189,7 @@ def _flattened(
 ) -> tuple[Argument, Argument, Argument] | None:
     """A stack times one matrix as a single product, if the stack's rows and C's line up."""
     for stack, single, result in (left, right, c), (right, left, c.T):
-        lone = len(single.shape) == 2 or (single.array is not None and not _side(single).stacked)
+        lone = len(single.shape) == 2 or (single.array is not None and not _is_stack(single))
         if lone and stack.shape[:-1] == result.shape[:-1]:
             rows, target = _all_rows(stack), _all_rows(result)
             if rows and target and (matrix := _all_rows(single)):
@@ -208,8 +209,13 @@ def _all_rows(stack: Argument) -> Argument | None:
     return Argument(array.reshape(-1, array.shape[-1]))
 
 
-def _side(operand: Argument) -> Side:
-    return Side(stacked=math.prod(operand.shape[:-2]) > 1, kept=operand.lease is not None)
+def _is_stack(operand: Argument) -> bool:
+    return math.prod(operand.shape[:-2]) > 1
+
+
+def _side(operand: Argument, summed: np.dtype) -> Side:
+    narrow = narrow_name(operand.dtype, summed)
+    return Side(_is_stack(operand), kept=operand.lease is not None, narrow=narrow)
 
 
 def _recurs(operand: Argument, count: int) -> bool:

@@ -20,6 +20,8 @@ FLOPS_PER_TERM = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
 TINY_VOLUME = 192**3
 """No device is faster than BLAS for m·n·k under this, whatever NumPy must copy or convert."""
 
+_INTEGER_LOOP_VOLUME = 80**3  # NumPy's own loop takes about as long as a plan and BLAS
+
 Rule = Callable[..., bool]
 """Says from m, n, k, the type and perhaps the count whether a product needs no plan."""
 
@@ -109,6 +111,8 @@ def suits_numpy(a: Any, b: Any, out: Any, rule: Rule) -> bool:
         return all(mapping_of(x) is None for x in given)  # it would convert a file whole
     if not ((volume := _volume(a, b)) and rule(volume, 1, 1, None)):
         return False
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+        return volume < _INTEGER_LOOP_VOLUME
     if volume < TINY_VOLUME:
         return not _might_lose_symmetry(a, b)
     return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == a.dtype for x in given)

@@ -78,23 +78,34 @@ class Sink:
         if view is not None and self.plain:
             copier.start_copy(view, block)
         elif view is not None:
-            copier.apply(self._blend, view, block)
+            copier.apply(functools.partial(self._blend, copier), view, block)
         elif self.plain and block.dtype == self._c.dtype:
             self._c.write(items, rows, columns, block)
         else:
             target = np.empty((len(items), len(rows), len(columns)), self._c.dtype)
             if self._reads:
                 target[...] = self._c.read(items, rows, columns)
-            copier.apply(self._blend, target, block)
+            copier.apply(functools.partial(self._blend, copier), target, block)
             self._c.write(items, rows, columns, target)
 
 
-def _blend(target: np.ndarray, block: np.ndarray, alpha: Any, beta: Any, rounded: np.dtype) -> None:
+def _blend(
+    copier: Copier, target: np.ndarray, block: np.ndarray, alpha: Any, beta: Any, rounded: np.dtype
+) -> None:
     with np.errstate(all="ignore"):
         value = _scaled(block, alpha)
         if beta != 0:
-            value = value + _scaled(target.astype(block.dtype, copy=False), beta)
-        np.copyto(target, value.astype(rounded, copy=False), casting="unsafe")
+            value = value + _scaled(_as_type(copier, target, block.dtype), beta)
+        copier.convert(
+            target, value if rounded == target.dtype else _as_type(copier, value, rounded)
+        )
+
+
+def _as_type(copier: Copier, block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if block.dtype == dtype:
+        return block
+    copier.convert(converted := np.empty(block.shape, dtype), block)
+    return converted
 
 
 def _scaled(block: np.ndarray, factor: Any) -> np.ndarray:

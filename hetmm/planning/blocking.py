@@ -23,6 +23,12 @@ from hetmm.profiles.schema import KernelProfile
 UPLOAD_BUFFERS = 3
 """Blocks that may be on their way to becoming panels."""
 
+LAUNCHES_AT_ONCE = 2
+"""Tiles take turns on so many queues, so that one's first work-groups fill in behind another's."""
+
+INTEGER_SCRATCH_BYTES = 16
+"""What BLAS needs for each entry of an integer block or tile: a part of it, in two types."""
+
 _LARGEST_BLOCK_BYTES = 128 << 20
 _LONGEST_LAUNCH_SECONDS = 0.05  # keeps a display responsive, and Ctrl-C prompt
 _MOST_SPARE_TILES = 11
@@ -73,6 +79,8 @@ class Footprint:
     tile_buffers: dict[str, int]
     """The bytes of each, by name. The last holds the result."""
     epilogues: tuple[Epilogue, ...]
+    scratch_bytes: int
+    """For one launch, if the kernel needs any."""
 
     @property
     def tile_bytes(self) -> int:
@@ -80,12 +88,13 @@ class Footprint:
 
     @property
     def largest_bytes(self) -> int:
-        blocks = self.upload_bytes, self.left_bytes, self.right_bytes
+        blocks = self.upload_bytes, self.left_bytes, self.right_bytes, self.scratch_bytes
         return max(*blocks, *self.operands_bytes, *self.tile_buffers.values())
 
     def total(self, tiles: int, left_panels: int, right_panels: int) -> int:
         panels = left_panels * self.left_bytes + right_panels * self.right_bytes
         scratch = UPLOAD_BUFFERS * self.upload_bytes + sum(self.operands_bytes)
+        scratch += LAUNCHES_AT_ONCE * self.scratch_bytes
         return tiles * self.tile_bytes + panels + scratch
 
 
@@ -93,9 +102,12 @@ _Steps = Callable[[], Iterator[tuple[Blocking, Footprint]]]
 
 
 def footprint(problem: Problem, blocking: Blocking) -> Footprint:
-    shape, reals, itemsize = blocking.shape, problem.reals, problem.itemsize
-    panel_bytes = KERNELS[blocking.kernel].format.panel_bytes
-    sides = (problem.left, shape.rows), (problem.right, shape.columns)
+    shape, reals, real_bytes = blocking.shape, problem.reals, problem.real_bytes
+    row, sides = (
+        KERNELS[blocking.kernel],
+        ((problem.left, shape.rows), (problem.right, shape.columns)),
+    )
+    widths = [problem.bytes_of(problem.travels_as(side)) for side, _ in sides]
     blocks, panels, buffers, epilogues = [], [], {}, []
     for level in reversed(range(blocking.levels + 1)):
         depth = winograd.halved(blocking.depth, level)
@@ -103,33 +115,45 @@ def footprint(problem: Problem, blocking: Blocking) -> Footprint:
             (7**level * (shape.count if side.stacked else 1), winograd.halved(rows, level))
             for side, rows in sides
         ]
-        blocks.append(max(map(math.prod, halves)) * depth * itemsize)
-        buffers[sums_at(level)] = 7**level * shape.count * left[1] * right[1] * itemsize * reals
+        blocks.append(max(math.prod(left) * widths[0], math.prod(right) * widths[1]) * depth)
+        count, rows, columns = 7**level * shape.count, left[1] * reals, right[1] * reals
+        buffers[sums_at(level)] = count * rows * columns * real_bytes
         if level == blocking.levels:
-            panels = [n * panel_bytes(itemsize // reals, rows * reals, depth) for n, rows in halves]
+            panels = [n * row.panel_bytes(real_bytes, x * reals, depth) for n, x in halves]
+            scratch = count * row.scratch_bytes(rows, columns)
         else:
             epilogues.append(Epilogue("combine", sums_at(level + 1), sums_at(level), level))
     if problem.symmetric:  # one panel may serve on both sides
         panels = [max(panels)] * 2
-    if reals > 1:
-        buffers["complex"] = shape.entries * itemsize
-        epilogues.append(Epilogue("fold", sums_at(0), "complex"))
-    upload, *operands = reversed(blocks)
-    return Footprint(upload, tuple(operands), panels[0], panels[1], buffers, tuple(epilogues))
+    if (result_bytes := problem.bytes_of(problem.result_dtype)) != real_bytes:
+        buffers["result"] = shape.entries * result_bytes
+        epilogues.append(Epilogue("fold" if reals > 1 else "narrow", sums_at(0), "result"))
+    (upload, *operands), (left_bytes, right_bytes) = reversed(blocks), panels
+    return Footprint(
+        upload, tuple(operands), left_bytes, right_bytes, buffers, tuple(epilogues), scratch
+    )
 
 
-def fit(
+def fits(
     problem: Problem, engine: Accelerator, shape: TileShape, grid: tuple[int, int], inner: int
-) -> Blocking | None:
-    """The best blocking for a `grid` of tiles and leaves `inner` deep, or None if nothing fits."""
+) -> Iterator[Blocking]:
+    """Blockings for a `grid` of tiles and leaves `inner` deep: the fastest kernel's that fits.
+
+    A kernel with the device's guard costs more to launch, so its reserve's follows as a rival.
+    """
     levels = min(problem.levels, winograd.MOST_DEVICE_LEVELS)
     levels = winograd.usable_levels(levels, shape.rows, shape.columns, inner)
+    rival = None
     for kernel in engine.kernels(problem):
+        if rival not in (None, kernel.name):
+            continue
         deepest = Blocking(kernel.name, shape, inner, engine.memory_bytes, levels)
         steps = functools.partial(_steps, problem, engine, kernel, deepest)
         if blocking := _holding_panels(problem, steps, grid) or _holding_tiles(steps, grid):
-            return blocking
-    return None
+            yield blocking
+            if not (witness := KERNELS[kernel.name].witness):
+                return
+            rival = witness.reserve
 
 
 def _holding_panels(problem: Problem, steps: _Steps, grid: tuple[int, int]) -> Blocking | None:
@@ -187,7 +211,10 @@ def _steps(
         entries = shape.count * max(shape.rows, shape.columns) ** 2
     tile_seconds = entries * problem.flops_per_term / kernel.rates[-1].flops_per_second
     longest = _LONGEST_LAUNCH_SECONDS * (5 if problem.fewest_launches else 1)
-    limit, last = KERNELS[kernel.name].longest_step, 0
+    row = KERNELS[kernel.name]
+    limit, last = row.longest_step, 0
+    # A kernel that rebuilds its tile after each step needs long ones.
+    block_bytes = _LARGEST_BLOCK_BYTES * (4 if row.format.scratch_bytes else 1) * 9 // 8
     while limit >= STRIP:
         # A step may pass the limit a little, rather than leave a sliver of k for another launch.
         depth = largest_piece(inner, pieces_under(inner, limit + limit // 16))
@@ -196,7 +223,7 @@ def _steps(
             continue
         blocking, last = replace(deepest, depth=depth), depth
         sizes = footprint(problem, blocking)
-        small = depth <= 128 or sizes.upload_bytes <= _LARGEST_BLOCK_BYTES * 9 // 8
+        small = depth <= 128 or sizes.upload_bytes <= block_bytes
         if small and sizes.largest_bytes <= engine.profile.max_buffer_bytes:
             yield blocking, sizes
 
@@ -213,7 +240,12 @@ def fit_blas(
             entries += 2 * shape.entries  # the sum, and a term of it
         if not problem.suits_blas:  # each block as it is read, and as it is converted
             entries += 2 * shape.count * (rows + columns) * depth
-        if entries * problem.itemsize <= memory_bytes:
+        size_bytes = entries * problem.itemsize
+        if problem.real_dtype and not problem.floating:
+            size_bytes += (
+                INTEGER_SCRATCH_BYTES * shape.count * (rows * columns + (rows + columns) * depth)
+            )
+        if size_bytes <= memory_bytes:
             return Blocking("blas", shape, depth, memory_bytes, levels)
         depth = depth * 3 // 4
     return None

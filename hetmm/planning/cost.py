@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hetmm.planning import winograd
 from hetmm.planning.blocking import Blocking
 from hetmm.planning.machine import Accelerator
 from hetmm.planning.shapes import Problem, Side, TileShape
-from hetmm.profiles.kernels import SLAB_ROWS, STRIP, round_up
+from hetmm.profiles.kernels import KERNELS, SHEET_ROWS, STRIP, round_up
 from hetmm.profiles.schema import HostProfile, rate_at
 
 BLAS_SHARE_OF_CORES = 0.75
@@ -30,6 +30,7 @@ _MOST_SHARED_DIRECT_BYTES = 1 << 20
 _LONGEST_DIRECT_SECONDS = 0.05  # Ctrl-C is not seen while a direct call waits
 
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
+_INTEGER_SHARE = 0.6  # of BLAS's rate, for small integers that are converted there and back
 _BLAS_CALL_SECONDS = 1e-4
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
@@ -37,6 +38,7 @@ _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on 
 _DIRECT_CALL, _DIRECT_COMMAND = 0.7, 0.25  # of what a call and a command cost in a pipeline
 _IDLE_ENDS = 0.5  # of filling and draining, when no core has anything to copy
 _IDLE_COMMANDS = 0.15, 0.65  # of the time of commands, likewise: in a pipeline, and direct
+_GUARDED_COMMANDS, _GUARDED_PASSES = 2.5, 2.7  # with the device's guard, against without
 _LINE_START_BYTES = 32  # what could have been copied in the time that a new line costs
 
 
@@ -97,7 +99,9 @@ def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bo
     m, n, k = problem.m, problem.n, problem.k
     plain = problem.count == problem.reals == 1 and problem.suits_blas and not problem.symmetric
     special = problem.left.steady or problem.right.steady or blocking.levels or blocking.group
-    if not plain or special or m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
+    if not plain or special or not problem.floating or KERNELS[blocking.kernel].witness:
+        return False
+    if m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
         return False
     up_bytes, down_bytes = (m + n) * k * problem.itemsize, m * n * problem.itemsize
     if engine.profile.shares_host_memory:  # staging is then a needless copy
@@ -110,7 +114,10 @@ def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bo
 def blas_rate(host: HostProfile, problem: Problem, size: float) -> float:
     if problem.real_dtype is None:
         return _PLAIN_LOOP_FLOPS_PER_SECOND
-    return rate_at(getattr(host, f"{problem.real_dtype}_blas"), size)
+    if problem.floating:
+        return rate_at(getattr(host, f"{problem.real_dtype}_blas"), size)
+    widest = max(problem.bytes_of(problem.travels_as(x)) for x in (problem.left, problem.right))
+    return _INTEGER_SHARE * rate_at(host.float64_blas if widest > 1 else host.float32_blas, size)
 
 
 def on_blas(host: HostProfile, problem: Problem, blocking: Blocking) -> Cost:
@@ -158,19 +165,24 @@ def on_device(
         tiles = (tiles + share.stacks * min(share.down, share.across)) / 2
     launches = tiles * math.ceil(share.k / blocking.depth)
     blocks, up_bytes, first_bytes = _uploads(problem, blocking, share)
-    down_bytes = tiles * blocking.shape.entries * problem.itemsize
+    result_bytes, row = problem.bytes_of(problem.result_dtype), KERNELS[blocking.kernel]
+    down_bytes = tiles * blocking.shape.entries * result_bytes
     up_chunks = blocks * chunk_count(int(up_bytes / max(blocks, 1)))
-    down_chunks = tiles * chunk_count(blocking.shape.entries * problem.itemsize)
+    down_chunks = tiles * chunk_count(blocking.shape.entries * result_bytes)
 
     # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
     if blocking.shape.columns < problem.n:
-        packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * problem.itemsize)
+        packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * result_bytes)
     pack, unpack = up_bytes / packing, down_bytes / packing
     up, down = up_bytes / link.upload_bytes_per_second, down_bytes / link.download_bytes_per_second
-    feeding = (up_chunks + blocks + launches) * command
+    feeding = (
+        up_chunks + (blocks + launches) * (_GUARDED_COMMANDS if row.witness else 1)
+    ) * command
     upload, download = max(pack, up, feeding), max(unpack, down)
     compute = tiles * share.k * _seconds_per_k(problem, engine, blocking, min(tiles, 2))
-    passed_bytes = up_bytes + (down_bytes if blocking.levels else 0)
+    passed_bytes = up_bytes * (_GUARDED_PASSES if row.witness else 1) + (
+        down_bytes if blocking.levels else 0
+    )
     compute += passed_bytes * _seconds_per_byte(problem, engine, blocking.levels)
 
     # The first chunk's packing, the last launch and the last tile overlap with nothing.
@@ -223,7 +235,7 @@ def _uploads(problem: Problem, blocking: Blocking, share: Share) -> tuple[float,
     def side(operand: Side, bands: float, rows: int, passes: float) -> tuple[float, float, float]:
         if operand.stacked or problem.count == 1:
             bands, rows = bands * share.stacks, rows * shape.count
-        size = bands * rows * share.k * problem.itemsize
+        size = bands * rows * share.k * problem.bytes_of(problem.travels_as(operand))
         if operand.kept:  # what fits beside the tiles is there already
             passes *= max(0.0, 1 - blocking.memory_bytes / 2 / size)
         blocks = bands * math.ceil(share.k / blocking.depth)
@@ -241,7 +253,7 @@ def _seconds_per_k(
 ) -> float:
     """The kernel's time for one tile, over the tile's depth, with so many tiles running at once."""
     kernel = next(each for each in engine.kernels(problem) if each.name == blocking.kernel)
-    edge = STRIP if engine.profile.kind == "cpu" else SLAB_ROWS
+    edge = STRIP if engine.profile.kind == "cpu" else SHEET_ROWS
     shape, levels = blocking.shape, blocking.levels
     rows, columns = (
         round_up(winograd.halved(x, levels) * problem.reals, edge)
@@ -253,12 +265,19 @@ def _seconds_per_k(
     )
     # A launch runs like the cube that has as many work-groups, or as much work if that is less.
     size = min(math.sqrt(entries * at_once), (entries * depth) ** (1 / 3))
-    return 2 * entries / 2**levels / rate_at(kernel.rates, size)
+    row = KERNELS[kernel.name]
+    overhead = (1 + row.launch_terms / depth) / (
+        1 + row.launch_terms / min(size, kernel.rates[-1].size)
+    )
+    if row.format.name == "digits":  # wide integers are taken to need two bytes
+        widths = (problem.bytes_of(problem.travels_as(x)) for x in (problem.left, problem.right))
+        overhead *= math.prod(min(width, 2) for width in widths)
+    return 2 * entries / 2**levels * overhead / rate_at(kernel.rates, size)
 
 
 def _seconds_per_byte(problem: Problem, engine: Accelerator, levels: int) -> float:
     """The device's passes over a block or a tile: each reads one form and writes the next."""
-    portable = engine.kernels(replace(problem, dtype="float32"))[-1:] or engine.kernels(problem)
+    portable = engine.kernels(Problem(1, 1, 1))[-1:] or engine.kernels(problem)
     bandwidth = portable[0].rates[-1].flops_per_second / _FLOPS_PER_BYTE
     passes = (
         sum((7 / 4) ** level * (1 + 7 / 4) for level in range(levels)) + 2.5 * (7 / 4) ** levels

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from hetmm.planning.shapes import Problem
-from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.kernels import PORTABLE, sums_of
 from hetmm.profiles.schema import DeviceProfile, HostProfile, KernelProfile
 
 BLAS = "BLAS"
@@ -38,11 +38,13 @@ class Accelerator:
 
     def kernels(self, problem: Problem) -> list[KernelProfile]:
         """Those that can do the problem: the portable one last, after any faster, fastest first."""
+        dtypes, left = [problem.real_dtype], problem.travels_as(problem.left)
+        if left == problem.travels_as(problem.right) and sums_of(left) == problem.dtype:
+            dtypes.append(left)
         able = [
             kernel
             for kernel in self.profile.kernels
-            if kernel.dtype == problem.real_dtype
-            and kernel.precision in ("highest", problem.precision)
+            if kernel.dtype in dtypes and kernel.precision in ("highest", problem.precision)
         ]
         able.sort(key=lambda kernel: -kernel.rates[-1].flops_per_second)
         names = [kernel.name for kernel in able]

@@ -71,7 +71,7 @@ def plan(machine: Machine, problem: Problem) -> Plan:
             f"cannot plan {problem.m} × {problem.n} × {problem.k}: no dimension may be longer "
             f"than {LONGEST_DIMENSION:.0e}, so multiply it in parts"
         )
-    if not machine.winograd or problem.symmetric or problem.real_dtype is None:
+    if not machine.winograd or problem.symmetric or not problem.floating:
         return _plan(machine, problem)
     if machine.winograd != "auto":
         most = winograd.usable_levels(int(machine.winograd), *sizes)

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hetmm.profiles.kernels import NARROW_TYPES
+
 _REAL_TYPES = {
     "float32": "float32",
     "float64": "float64",
     "complex64": "float32",
     "complex128": "float64",
+    "int64": "int64",
+    "uint64": "int64",
+    **{name: "int32" for name in NARROW_TYPES if "float" not in name},
 }
 
 
@@ -24,6 +29,8 @@ class Side(NamedTuple):
     """Its blocks stay on the devices between calls."""
     shared: bool = False
     """Other products of the same job use it too."""
+    narrow: str | None = None
+    """Its own type, if that is narrower than the product's and a device can widen it."""
 
     @property
     def steady(self) -> bool:
@@ -57,11 +64,37 @@ class Problem:
     """Of Winograd's recursion. The planner sets this."""
     left: Side = _PLAIN
     right: Side = _PLAIN
+    narrow_result: str | None = None
+    """The type to which a device may round the sums, if C takes them with nothing else done."""
 
     @property
     def real_dtype(self) -> str | None:
         """The type that a kernel would compute in, or None if this is NumPy's work alone."""
+        if self.dtype == "bool" and self.k >= 2**32:  # a count of true terms could wrap to zero
+            return None
         return _REAL_TYPES.get(self.dtype)
+
+    @property
+    def real_bytes(self) -> int:
+        return max(4, self.itemsize // self.reals)
+
+    @property
+    def floating(self) -> bool:
+        """Whether it is of a type that BLAS has."""
+        return self.real_dtype in ("float32", "float64")
+
+    @property
+    def result_dtype(self) -> str:
+        """The type in which tiles come down."""
+        return self.narrow_result or self.dtype
+
+    def travels_as(self, side: Side) -> str:
+        """The type in which an operand's blocks go up. Winograd's sums cannot widen them."""
+        return self.dtype if self.levels else side.narrow or self.dtype
+
+    def bytes_of(self, dtype: str) -> int:
+        """Of an entry that travels."""
+        return NARROW_TYPES.get(dtype, self.itemsize)
 
     @property
     def reals(self) -> int:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hetmm.planning.blocking import Blocking, fit
+from hetmm.planning.blocking import Blocking, fits
 from hetmm.planning.machine import BLAS
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Tile, divide, divide_under, overlap
@@ -161,7 +161,8 @@ def _lane(
         device = next(each for each in plan.machine.accelerators if each.name == name)
         inner = min(plan.cuts[-1].largest[2], max(len(tile.inner) for tile in tiles))
         grid = len(row_of), len(column_of)
-        blocking = fit(plan.problem, device, blocking.shape, grid, inner) or blocking
+        fitting = fits(plan.problem, device, blocking.shape, grid, inner)
+        blocking = next((each for each in fitting if each.kernel == blocking.kernel), blocking)
 
     def place(tile: Tile) -> tuple[int, ...]:
         """Tiles with the same place form a task, and places sort into the order of work."""

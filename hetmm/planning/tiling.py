@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from hetmm.planning import cost
-from hetmm.planning.blocking import Blocking, fit, fit_blas
+from hetmm.planning.blocking import Blocking, fit_blas, fits
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
-from hetmm.profiles.kernels import SLAB_ROWS, STRIP, round_up
+from hetmm.profiles.kernels import SHEET_ROWS, STRIP, round_up
 
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
@@ -80,14 +80,17 @@ def for_devices(
 
     # What the last block brings overlaps with no upload, so a lower tile may be worth its calls.
     count, rows, columns = astuple(best.shape)
-    if engines == 1 and count == 1 and rows >= 2 * SLAB_ROWS and not problem.symmetric:
+    if engines == 1 and count == 1 and rows >= 2 * SHEET_ROWS and not problem.symmetric:
         lower = TileShape(1, _piece(leaf[0], rows // 2), columns)
         rival = _price(problem, machine, leaf, devices, with_blas, lower, parts)
         best = better(best, rival, _WORTH_SMALLER_TILES)
     # The first blocks' upload overlaps with nothing, so shorter steps may be too.
-    shallower = (*leaf[:2], -(-best.blockings[devices[0].name].depth // 2))
-    rival = _price(problem, machine, shallower, devices, with_blas, best.shape, parts)
-    return better(best, rival, _WORTH_SMALLER_TILES)
+    depth, shape = best.blockings[devices[0].name].depth, best.shape
+    for cut in 2, 4:
+        shallower = (*leaf[:2], -(-depth // cut))
+        rival = _price(problem, machine, shallower, devices, with_blas, shape, parts)
+        best = better(best, rival, _WORTH_SMALLER_TILES)
+    return best
 
 
 def _cuts_are_free(problem: Problem, tiling: Tiling) -> bool:
@@ -108,19 +111,24 @@ def _price(
     """Share the work by each engine's speed at an equal share, and time the result."""
     host, engines = machine.host, len(devices) + with_blas
     equal = cost.Share.of(problem, shape, 1 / engines, parts)
-    blockings, speeds = {}, {}
+    blockings, speeds, inner = {}, {}, min(leaf[2], -(-problem.k // parts))
     for device in devices:
-        blocking = fit(problem, device, shape, equal.grid, min(leaf[2], -(-problem.k // parts)))
-        if blocking is None or _too_coarse(problem, blocking, equal):
+        priced = []
+        for blocking in fits(problem, device, shape, equal.grid, inner):
+            if not _too_coarse(problem, blocking, equal):
+                direct = engines == 1 and cost.goes_direct(problem, device, blocking)
+                priced.append(
+                    (cost.on_device(host, problem, device, blocking, equal, direct), blocking)
+                )
+        if not priced:
             return None
-        pace = cost.on_device(host, problem, device, blocking, equal).tile_seconds
-        blockings[device.name] = blocking
-        speeds[device.name] = shape.entries * equal.k / pace
+        least, blockings[device.name] = min(priced, key=lambda x: cost.together(host, x[:1]))
+        speeds[device.name] = shape.entries * equal.k / least.tile_seconds
     if with_blas:
-        if (blocking := _fit_blas(problem, machine, shape, leaf)) is None:
+        if (on_host := _fit_blas(problem, machine, shape, leaf)) is None:
             return None
-        alone = cost.on_blas(host, problem, blocking).seconds
-        blockings[BLAS], speeds[BLAS] = blocking, cost.BLAS_SHARE_OF_CORES * _speed(problem, alone)
+        alone = cost.on_blas(host, problem, on_host).seconds
+        blockings[BLAS], speeds[BLAS] = on_host, cost.BLAS_SHARE_OF_CORES * _speed(problem, alone)
 
     direct = engines == 1 and cost.goes_direct(problem, devices[0], blockings[devices[0].name])
     total, costs = sum(speeds.values()), []
@@ -134,7 +142,7 @@ def _price(
 
 def _too_coarse(problem: Problem, blocking: Blocking, share: cost.Share) -> bool:
     """Whether a group of such large tiles would leave much of the memory unused."""
-    tile_bytes = blocking.shape.entries * problem.itemsize
+    tile_bytes = blocking.shape.entries * problem.real_bytes * problem.reals
     streams = blocking.group is not None and blocking.group != share.grid
     return streams and tile_bytes > blocking.memory_bytes / 12
 
@@ -143,7 +151,9 @@ def _shapes(
     problem: Problem, leaf: tuple[int, int, int], devices: Sequence[Accelerator], least_tiles: int
 ) -> Iterator[TileShape]:
     """Shapes to try, largest first. Each gives every engine a tile, if any shape can."""
-    entries = min(device.memory_bytes for device in devices) / 12 / problem.itemsize
+    entries = (
+        min(device.memory_bytes for device in devices) / 12 / (problem.real_bytes * problem.reals)
+    )
     steady_edge = next((edge for edge in _EDGES if edge * edge <= entries), _EDGES[-1])
     last = None
     for edge in _EDGES:
@@ -201,7 +211,7 @@ def _fit_blas(
 
 def _accumulates(problem: Problem, machine: Machine) -> bool:
     plain = problem.count == 1 and not (problem.symmetric or problem.levels)
-    return machine.blas_accumulates and problem.suits_blas and plain and bool(problem.real_dtype)
+    return machine.blas_accumulates and problem.suits_blas and plain and problem.floating
 
 
 def _speed(problem: Problem, seconds: float) -> float:

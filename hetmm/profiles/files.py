@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from hetmm import resources
-from hetmm.profiles.kernels import KERNELS
+from hetmm.profiles.kernels import KERNELS, USES
 from hetmm.profiles.schema import FORMAT_VERSION, Profile, Rate
 
 _MAY_BE_ZERO = ("k0", "k1", "parameters")
 _CHOICES = {
     "kind": ("gpu", "cpu", "accelerator"),
     "kernels.name": tuple(KERNELS),
-    "dtype": ("float32", "float64"),
+    "dtype": tuple(dict.fromkeys(dtype for dtype, _ in USES.values())),
     "precision": ("highest", "high"),
 }
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from hetmm.errors import warn_caller
 from hetmm.profiles.architectures import identify
-from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.kernels import KERNELS, PORTABLE, USES, sums_of
 from hetmm.profiles.schema import (
     Device,
     DeviceProfile,
@@ -26,8 +27,7 @@ ESTIMATE = "estimate"
 _ANY_GPU = VendorProfile("", 32, 1, Link(10e9, 10e9, 1e-3, 5e-5, 1.5))
 _ANY_CPU = VendorProfile("", 4, 2, Link(10e9, 10e9, 1e-3, 5e-5, 3.0))
 
-# A tensor-core kernel against the portable one, for ordering them: the engine times both.
-_TENSOR_CORE_GAIN = 1.5
+_INTEGER_RATES = {"int32": 1 / 4, "int64": 1 / 16}  # of the portable kernel's rate in float32
 
 
 def host_profile(
@@ -57,22 +57,32 @@ def device_profile(
     device: Device, trusted: Sequence[Profile], shipped: Sequence[Profile]
 ) -> tuple[DeviceProfile, str]:
     """The device's profile, and the name of its source. `trusted` are the user's, best first."""
-    estimated, source = _estimate(device, shipped)
-    for profile in (*trusted, *shipped):
-        for measured in profile.devices:
-            if measured.name != device.name:
-                continue
-            if measured.driver not in ("", device.driver) and profile in trusted:
-                warnings.warn(
-                    f"profile {profile.name!r} measured {device.name} under driver "
-                    f"{measured.driver}, but it now has {device.driver}: run `hetmm tune` again",
-                    stacklevel=2,
-                )
-            # Sizes, and which kernels exist, are always the device's own word.
-            known = {(kernel.name, kernel.dtype): kernel for kernel in measured.kernels}
-            kernels = tuple(known.get((each.name, each.dtype), each) for each in estimated.kernels)
-            return replace(estimated, link=measured.link, kernels=kernels), profile.name
-    return estimated, source
+    vendor, source = _vendor_profile(device, shipped)
+    link, known = vendor.link, dict[tuple[str, str], KernelProfile]()
+    found = (
+        (x, each) for x in (*trusted, *shipped) for each in x.devices if each.name == device.name
+    )
+    for profile, measured in itertools.islice(found, 1):
+        if measured.driver not in ("", device.driver) and profile in trusted:
+            warn_caller(
+                f"profile {profile.name!r} measured {device.name} under driver "
+                f"{measured.driver}, but it now has {device.driver}: run `hetmm tune` again",
+                UserWarning,
+            )
+        link, source = measured.link, profile.name
+        known = {(kernel.name, kernel.dtype): kernel for kernel in measured.kernels}
+    # Sizes, and which kernels exist, are always the device's own word.
+    described = DeviceProfile(
+        device.name,
+        device.kind,
+        device.memory_bytes,
+        device.max_buffer_bytes,
+        device.shares_host_memory,
+        link,
+        _kernels(device, vendor, known),
+        device.driver,
+    )
+    return described, source
 
 
 def _vendor_profile(device: Device, shipped: Sequence[Profile]) -> tuple[VendorProfile, str]:
@@ -89,27 +99,27 @@ def _vendor_profile(device: Device, shipped: Sequence[Profile]) -> tuple[VendorP
     return _ANY_GPU, ESTIMATE
 
 
-def _estimate(device: Device, shipped: Sequence[Profile]) -> tuple[DeviceProfile, str]:
-    vendor, source = _vendor_profile(device, shipped)
-    cycles = max(device.compute_units, 1) * max(device.clock_megahertz, 500) * 1e6
-    full_size = 256 if device.kind == "cpu" else int(256 * max(device.compute_units, 1) ** 0.5)
-    kernels: dict[tuple[str, str], KernelProfile] = {}
-    for use in ("float32", "float64", "float32-high"):
-        dtype, _, precision = use.partition("-")
-        peak = cycles * getattr(vendor, f"{dtype}_flops_per_unit_cycle")
-        for rank, name in enumerate(reversed(device.kernels.get(use, ()))):
-            top = peak if name == PORTABLE else peak * _TENSOR_CORE_GAIN**rank
+def _kernels(
+    device: Device, vendor: VendorProfile, known: Mapping[tuple[str, str], KernelProfile]
+) -> tuple[KernelProfile, ...]:
+    """Those that were not measured are estimated from the portable kernel's rates."""
+    units = max(device.compute_units, 1)
+    cycles = units * max(device.clock_megahertz, 500) * 1e6
+    full_size = 256 if device.kind == "cpu" else int(256 * units**0.5)
+
+    def portable_rate(dtype: str) -> float:
+        if measured := known.get((PORTABLE, dtype)):
+            return measured.rates[-1].flops_per_second
+        if dtype in _INTEGER_RATES:
+            return portable_rate("float32") * _INTEGER_RATES[dtype]
+        return cycles * getattr(vendor, f"{dtype}_flops_per_unit_cycle")
+
+    kernels = {}
+    for use, (wanted, _) in USES.items():
+        for row in (KERNELS[name] for name in reversed(device.kernels.get(use, ()))):
+            dtype = wanted if wanted in row.dtypes else sums_of(wanted)
+            top = row.gain * portable_rate(dtype if row.format.name == "strips" else "float32")
             rates = Rate(full_size // 4, top / 4), Rate(full_size, top)
-            kernel = KernelProfile(name, dtype, rates, precision or "highest")
-            kernels.setdefault((name, dtype), kernel)
-    estimated = DeviceProfile(
-        device.name,
-        device.kind,
-        device.memory_bytes,
-        device.max_buffer_bytes,
-        device.shares_host_memory,
-        vendor.link,
-        tuple(kernels.values()),
-        device.driver,
-    )
-    return estimated, source
+            estimate = KernelProfile(row.name, dtype, rates, row.precision)
+            kernels[row.name, dtype] = known.get((row.name, dtype), estimate)
+    return tuple(kernels.values())

@@ -37,7 +37,7 @@ class Device:
     flushes_subnormals: bool = field(repr=False)
     simulated: bool = field(repr=False)
     kernels: Mapping[str, tuple[str, ...]] = field(repr=False, hash=False)
-    """For `"float32"`, `"float64"` and `"float32-high"`, the kernels it might run, best first."""
+    """For each type, such as `"float64"`, and for `"float32-high"`: its kernels, best first."""
 
     def capacity(self, dtype: npt.DTypeLike = "float32") -> int:
         """The largest n for which three n × n matrices fit, in total and buffer by buffer."""

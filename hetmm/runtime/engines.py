@@ -140,7 +140,11 @@ class Engines:
 
     def map_pages(self, fresh: np.ndarray) -> None:
         """Have idle helpers map a new result's pages, until the turn ends."""
-        worth_it = fresh.nbytes >= _WORTH_MAPPING_BYTES and fresh.dtype.char in "fdFD"
+        worth_it = (
+            fresh.nbytes >= _WORTH_MAPPING_BYTES
+            and fresh.dtype.kind in "biufc"
+            and fresh.dtype.char not in "gG"
+        )
         if worth_it and self._copying and not self._mapping:
             self._mapping = True
             self._copying[1].start_mapping(fresh)

@@ -112,7 +112,8 @@ class Job:
         if plan.tiling.parts > 1:  # each part of k has a sum of its own, added in a fixed order
             dtype = product.sink.dtype
             sums = np.zeros((plan.tiling.parts, problem.m, problem.n), dtype)
-            self._products = [replace(product, sink=Sink(Matrix(x), dtype, dtype)) for x in sums]
+            unrounded = replace(product, problem=replace(problem, narrow_result=None))
+            self._products = [replace(unrounded, sink=Sink(Matrix(x), dtype, dtype)) for x in sums]
 
         if prepared.lanes and self._as_planned:
             if leftovers := self._attempt(prepared.lanes):
@@ -126,7 +127,7 @@ class Job:
 
         if sums is not None:
             with np.errstate(all="ignore"):
-                total = sums.sum(axis=0)
+                total = sums.sum(axis=0, dtype=sums.dtype)
             product.sink.pour(problem.whole, Matrix(total))
 
     def _run_together(self) -> None:

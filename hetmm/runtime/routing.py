@@ -77,6 +77,8 @@ class Router:
     def route(self, problem: Problem, restriction: Restriction = ANY) -> Prepared:
         if hardware.forked or problem.real_dtype is None:
             return self.when_warm(problem, ON_HOST)
+        if not (problem.floating or self._options.use_cpu or self.machine().accelerators):
+            return self.when_warm(problem, ON_HOST)  # only floats insist on a device
         if restriction.kernel:
             return self.when_warm(problem, restriction)
         host, volume = self._inventory.host_only, problem.m * problem.n * problem.k
@@ -141,7 +143,8 @@ class Router:
     def _note_if_one_call(self, plan: Plan) -> None:
         problem, blocking = plan.problem, plan.tiling.blockings[BLAS]
         one_call = blocking.shape.entries * blocking.depth >= problem.m * problem.n * problem.k
-        plain = problem.suits_blas and problem.count == 1 and not problem.symmetric
+        plain = problem.suits_blas and problem.floating and problem.count == 1
+        plain = plain and not problem.symmetric
         if self._may_skip and one_call and plain and not (blocking.levels or plan.machine.pinned):
             if len(self._numpy_shapes) >= _MOST_REMEMBERED:
                 self._numpy_shapes = set()

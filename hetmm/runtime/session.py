@@ -14,12 +14,12 @@ import numpy.typing as npt
 
 from hetmm.engines import hardware
 from hetmm.errors import EngineFault, warn_caller
-from hetmm.operands.arguments import result_dtype, summed_in
+from hetmm.operands.arguments import narrow_name, result_dtype, summed_in
 from hetmm.operands.call import Call, Product
 from hetmm.planning import planner
 from hetmm.planning.machine import BLAS, BLAS_SCRATCH_BYTES
 from hetmm.planning.plan import Plan
-from hetmm.planning.shapes import Problem
+from hetmm.planning.shapes import Problem, Side
 from hetmm.runtime import options
 from hetmm.runtime.engines import Engines
 from hetmm.runtime.inventory import Allotment, Inventory
@@ -155,9 +155,20 @@ class Session:
         self, m: int, n: int, k: int, dtype: npt.DTypeLike, precision: str | None
     ) -> Problem:
         given = np.dtype(dtype)
-        summed = summed_in(result_dtype(given, given, None))
-        precision, plain = self.precision(precision), summed == given
-        return Problem(m, n, k, summed.name, summed.itemsize, 1, precision, suits_blas=plain)
+        summed = summed_in(result := result_dtype(given, given, None))
+        side = Side(narrow=narrow_name(given, summed))
+        return Problem(
+            m,
+            n,
+            k,
+            summed.name,
+            summed.itemsize,
+            precision=self.precision(precision),
+            suits_blas=summed == given,
+            left=side,
+            right=side,
+            narrow_result=narrow_name(result, summed),
+        )
 
     def _run(
         self,

@@ -11,7 +11,7 @@ import numpy as np
 from hetmm.engines.opencl.timers import DeviceTimers
 from hetmm.errors import EngineFault, warn_caller
 from hetmm.profiles import files, lookup
-from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.kernels import PORTABLE, sums_of
 from hetmm.profiles.schema import Device, DeviceProfile, KernelProfile, Rate
 from hetmm.tuning import timing
 
@@ -26,7 +26,7 @@ def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> 
     """The latencies of the link are still estimates: `pipeline.fit` finds those."""
     timers = DeviceTimers(device)
     estimate, _ = lookup.device_profile(device, (), files.shipped())
-    searches = sum(kernel.name == PORTABLE for kernel in estimate.kernels)
+    searches = sum(map(_is_searched, estimate.kernels))
     kernels = []
     for kernel in estimate.kernels:
         announce(f"{device.name}: the {kernel.dtype} {kernel.name} kernel")
@@ -43,14 +43,18 @@ def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> 
     return replace(estimate, link=link, kernels=tuple(kernels))
 
 
+def _is_searched(kernel: KernelProfile) -> bool:
+    return kernel.name == PORTABLE and kernel.dtype.startswith("float")
+
+
 def _measure_kernel(
     timers: DeviceTimers, device: Device, kernel: KernelProfile, seconds: float
 ) -> KernelProfile:
-    dtype, deadline = np.dtype(kernel.dtype), time.perf_counter() + seconds
+    dtype, deadline = np.dtype(sums_of(kernel.dtype)), time.perf_counter() + seconds
     sizes = [n for n in _SIZES if n <= max(device.capacity(dtype) // 2, _SIZES[0])]
     timer, parameters = timers.for_kernel(kernel.name, dtype), {}
     rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)
-    if kernel.name == PORTABLE:
+    if _is_searched(kernel):
         parameters = _search(timers, dtype, rates[-1].size, deadline)
         timer = timers.for_kernel(PORTABLE, dtype, parameters)
         rates = timing.rates(timer, sizes, _LONGEST_LAUNCH_SECONDS)

@@ -135,7 +135,7 @@ def _score(scheduler: hetmm.Scheduler, plan: Plan, product: CheckedProduct) -> R
     if BLAS in plan.engines:
         let_blas_rest()
     return {
-        "leaves": len(plan.cuts[-1]),
+        "leaves": plan.cuts[-1].count,
         "engines": plan.engines,
         "predicted_seconds": plan.predicted_seconds,
         **score,

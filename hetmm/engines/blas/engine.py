@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hetmm.engines.blas import integers
 from hetmm.engines.blas.winograd import Winograd
 from hetmm.engines.protocol import MULTIPLY, PACK, UNPACK, Meter, Work
 from hetmm.host import cblas, processor
@@ -74,25 +75,30 @@ def _sum(
     scratch_bytes += recursion.scratch.nbytes if recursion else 0
     product, meter, term = work.products[tile.part], work.meter, total
     diagonal = tile.symmetric and tile.rows == tile.columns
-    plain = len(total) == 1 and product.problem.real_dtype and not (diagonal or recursion)
+    problem = product.problem
+    plain = len(total) == 1 and problem.floating and not (diagonal or recursion)
+    whole = problem.real_dtype and not problem.floating
+    dtype = None if whole else total.dtype
     accumulates = plain and cblas.available()
     for index, step in enumerate(steps):
         work.check()
         if index == 1 and not accumulates:
             term = np.empty_like(total)
             scratch_bytes += term.nbytes
-        left, left_bytes = _block(meter, product.left, tile.items, tile.rows, step, total.dtype)
+        left, left_bytes = _block(meter, product.left, tile.items, tile.rows, step, dtype)
         # Given one array twice, NumPy computes a triangle and mirrors it.
         right, right_bytes = (
             (left, 0)
             if diagonal
-            else _block(meter, product.right, tile.items, tile.columns, step, total.dtype)
+            else _block(meter, product.right, tile.items, tile.columns, step, dtype)
         )
         meter.peak_bytes = max(meter.peak_bytes, scratch_bytes + left_bytes + right_bytes)
         start = time.perf_counter()
         with np.errstate(all="ignore"):  # as silent as a device
             if recursion:
                 recursion.multiply(left[0], right[0].T, term[0])
+            elif whole:
+                integers.multiply(left, right.swapaxes(1, 2), term)
             elif index and accumulates:
                 cblas.add_product(left[0], right[0].T, total[0])
             else:
@@ -103,19 +109,19 @@ def _sum(
         meter.spent(MULTIPLY, start)
         if not recursion:
             terms = Tile(tile.items, tile.rows, tile.columns, step, diagonal).terms
-            meter.multiplied(terms * product.problem.flops_per_term)
+            meter.multiplied(terms * problem.flops_per_term)
 
 
 def _block(
-    meter: Meter, source: Source, items: range, rows: range, step: range, dtype: np.dtype
+    meter: Meter, source: Source, items: range, rows: range, step: range, dtype: np.dtype | None
 ) -> tuple[np.ndarray, int]:
-    """A block that BLAS can take, and the scratch memory that it holds."""
+    """A block that BLAS can take, or with no `dtype` any; and the scratch memory that it holds."""
     block = source.view(items, rows, step)
-    if block is not None and suits_blas(block, dtype):
+    if block is not None and (dtype is None or suits_blas(block, dtype)):
         return block, 0
     start = time.perf_counter()
     block = source.read(items, rows, step)
-    if not suits_blas(block, dtype):
+    if dtype is not None and not suits_blas(block, dtype):
         block = _dense(block, dtype)
     meter.spent(PACK, start)
     return block, block.nbytes

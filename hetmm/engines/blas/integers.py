@@ -13,11 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-OPERAND_SCRATCH_BYTES = 16
-"""The most for an entry of either operand: one limb, as an int64 and as a float64."""
-RESULT_SCRATCH_BYTES = 16
-"""The most for an entry of the result: one part, as a float64 and as an int64."""
-
 _EXACT = {4: 2**24, 8: 2**53}  # by a float's bytes
 _MOST_LIMBS = 3  # of 22 bits, for 64, which leaves spans of 2048
 

@@ -13,6 +13,7 @@ from hetmm.engines.opencl.kernels.programs import Launch
 from hetmm.engines.opencl.memory import Slot
 from hetmm.engines.protocol import ACTIVITIES, DOWNLOAD, MULTIPLY, PREPARE, Meter
 from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.planning.blocking import LAUNCHES_AT_ONCE
 
 STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 """Above 0 while a command is under way, and below 0 if it failed."""
@@ -69,8 +70,7 @@ class Commands:
     """Those that are enqueued, until each is seen to have succeeded and is counted."""
 
     def __init__(self, context: cl.Context) -> None:
-        self._queues = [profiled_queue(context) for _ in range(5)]
-        # Tiles take turns to multiply, so that one's first work-groups fill in behind another's.
+        self._queues = [profiled_queue(context) for _ in range(3 + LAUNCHES_AT_ONCE)]
         self.up, self.prepare, self.down, *self.multiply = self._queues
         self.untimed = [cl.CommandQueue(context) for _ in self._queues]
         """For direct calls."""
@@ -93,16 +93,19 @@ class Commands:
 
     def launch(
         self,
-        launch: Launch,
+        launches: Sequence[Launch],
         queue: cl.CommandQueue,
         reads: Sequence[Slot],
         writes: Slot,
         kernel: str = "",
         flops: int = 0,
     ) -> None:
-        """A multiply names its `kernel`. Any other launch counts as preparing."""
-        event = launch(queue, self.after(reads, writes))
-        self.enqueued(MULTIPLY if kernel else PREPARE, queue, event, reads, writes, kernel, flops)
+        """Those of a multiply name their `kernel`, and count as one. Any others are preparing."""
+        activity, after = MULTIPLY if kernel else PREPARE, self.after(reads, writes)
+        for launch in launches[:-1]:
+            self.unchecked.append((activity, launch(queue, after), time.perf_counter(), "", 0))
+            after = []
+        self.enqueued(activity, queue, launches[-1](queue, after), reads, writes, kernel, flops)
 
     def enqueued(
         self,

@@ -15,8 +15,10 @@ import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl.commands import STATUS, wait
+from hetmm.engines.opencl.kernels.multiply import Target
 from hetmm.engines.opencl.memory import Slot
-from hetmm.engines.opencl.script import Load, Method, Multiply, Operation, Store
+from hetmm.engines.opencl.methods import Method
+from hetmm.engines.opencl.script import Load, Multiply, Operation, Store
 from hetmm.engines.opencl.transfers import Transfers, chunks
 from hetmm.engines.protocol import Meter
 from hetmm.host.table import JOBS
@@ -134,10 +136,9 @@ class DirectCall:
 
     def _multiply(self, step: Multiply) -> None:
         left, right, (slot,) = step.left.resident, step.right.resident, step.target.slots.values()
-        launch = step.left.method.kernel.multiply(
-            left.panel, right.panel, slot.buffer, accumulate=step.left.step.start > 0, upper=False
-        )
-        self._add(_MULTIPLY + step.target.number % 2, launch.bound, (left.slot, right.slot), slot)
+        target = Target(slot.buffer, accumulate=step.left.step.start > 0)
+        for launch in step.left.method.kernel.multiply(left.panel, right.panel, target):
+            self._add(_MULTIPLY + step.target.turn, launch.bound, (left.slot, right.slot), slot)
 
     def _store(self, store: Store) -> None:
         tile, (slot,) = store.target.tile, store.target.slots.values()

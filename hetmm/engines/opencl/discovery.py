@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from hetmm.engines.opencl import driver_caches
 from hetmm.engines.opencl.kernels.multiply import capability
-from hetmm.profiles.kernels import candidates
+from hetmm.profiles.kernels import USES, candidates
 from hetmm.profiles.schema import Device
 
 _lock = threading.Lock()
@@ -107,8 +107,7 @@ def _kind(handle: cl.Device) -> str:
 
 def _describe(handle: cl.Device) -> Device:
     fp64 = "cl_khr_fp64" in handle.extensions
-    uses = {"float32": ("float32", "highest"), "float32-high": ("float32", "high")}
-    uses |= {"float64": ("float64", "highest")} if fp64 else {}
+    uses = {use: kind for use, kind in USES.items() if fp64 or use != "float64"}
     return Device(
         index=0,  # until the devices are sorted
         name=handle.name.strip(),

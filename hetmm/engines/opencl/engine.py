@@ -1,4 +1,4 @@
-"""One device as an engine: its kernels, and what it keeps from call to call."""
+"""One device as an engine: how it runs work, and what it keeps from call to call."""
 
 from __future__ import annotations
 
@@ -7,22 +7,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import pyopencl as cl
 
 from hetmm.engines.opencl import discovery, pinned
-from hetmm.engines.opencl.commands import Commands, faults, profiled_queue
+from hetmm.engines.opencl.commands import Commands, faults
 from hetmm.engines.opencl.direct import DirectCall
-from hetmm.engines.opencl.kernels import trials
-from hetmm.engines.opencl.kernels.multiply import Kernel
-from hetmm.engines.opencl.kernels.passes import Passes
+from hetmm.engines.opencl.methods import Method, Methods
 from hetmm.engines.opencl.pipeline import Pipeline
-from hetmm.engines.opencl.script import Method, Scripts
+from hetmm.engines.opencl.script import Scripts
 from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
 from hetmm.engines.protocol import PACK, Meter, Work
-from hetmm.errors import EngineFault
 from hetmm.host.copier import Channel
-from hetmm.planning.winograd import SumsGuard
-from hetmm.profiles.kernels import KERNELS
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _Result = TypeVar("_Result")
@@ -46,21 +40,20 @@ class OpenCLEngine:
         self, name: str, device: Device, profile: DeviceProfile, channels: tuple[Channel, Channel]
     ) -> None:
         self.name = name
-        self._device, self._profile = device, profile
+        self._device = device
         self._packing, self._unpacking = self._channels = channels
-        self._kernels: dict[tuple[str, np.dtype], Kernel] = {}
-        self._methods: dict[tuple[np.dtype, str, int], Method] = {}
+        self._methods = Methods(device, profile)
         self._state: _State | None = None
 
     def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         with faults():
             self._sound_state()
-            return self._method(dtype, kernel, 0, warnings).kernel.name
+            return self._methods.get(dtype.name, kernel, 0, warnings).kernel.name
 
     def is_warm(self, work: Work) -> bool:
         for part, blocking in work.lane.blockings.items():
-            dtype = work.products[part].sink.dtype
-            if (dtype, blocking.kernel, blocking.levels) not in self._methods:
+            dtype = work.products[part].problem.result_dtype
+            if (dtype, blocking.kernel, blocking.levels) not in self._methods.built:
                 return False
         return self._state is not None and self._state.sound
 
@@ -138,47 +131,14 @@ class OpenCLEngine:
             commands = Commands(context)
             kind = MappedTransfers if self._device.shares_host_memory else Transfers
             transfers = kind(context, commands, self._channels)
+            self._methods.forget_refusals(commands.down)
             self._state = _State(commands, transfers, Scripts())
         return self._state
 
     def _methods_for(self, work: Work) -> dict[int, Method]:
         return {
-            part: self._method(work.products[part].sink.dtype, x.kernel, x.levels, work.warnings)
+            part: self._methods.get(
+                work.products[part].problem.result_dtype, x.kernel, x.levels, work.warnings
+            )
             for part, x in work.lane.blockings.items()
         }
-
-    def _method(self, dtype: np.dtype, name: str, levels: int, warnings: list[str]) -> Method:
-        if (dtype, name, levels) not in self._methods:
-            context, real = discovery.context(self._device), np.finfo(dtype).dtype
-            queue = profiled_queue(context)
-            kernel = self._kernel(queue, name, real, warnings)
-            fallback = self._kernel(queue, KERNELS[name].fallback or name, real, warnings)
-            guard = SumsGuard(kernel.guard, levels, real.name) if levels else kernel.guard
-            passes = Passes(context, dtype, winograd=levels > 0)
-            flushes = self._device.flushes_subnormals and real == np.float32
-            least = float(np.finfo(real).smallest_normal) if flushes else 0.0
-            method = Method(dtype, kernel, levels, guard, fallback, passes, least)
-            self._methods[dtype, name, levels] = method
-        return self._methods[dtype, name, levels]
-
-    def _kernel(
-        self, queue: cl.CommandQueue, name: str, real: np.dtype, warnings: list[str]
-    ) -> Kernel:
-        """The kernel if it proves itself on this device, and otherwise its fallback, if any."""
-        if (name, real) not in self._kernels:
-            tuned = (x for x in self._profile.kernels if (x.name, x.dtype) == (name, real.name))
-            parameters = next((kernel.parameters for kernel in tuned), None)
-            if (other := KERNELS[name].fallback) is None:
-                chosen = trials.checked(queue, name, real, parameters)
-            else:
-                chosen = self._kernel(queue, other, real, warnings)
-                try:
-                    kernel = trials.checked(queue, name, real, parameters)
-                    chosen = kernel if trials.outruns(queue, kernel, chosen, real) else chosen
-                except EngineFault as fault:
-                    warnings.append(
-                        f"{self._profile.name} uses the {chosen.name} kernel in place of {name}: "
-                        f"{fault}"
-                    )
-            self._kernels[name, real] = chosen
-        return self._kernels[name, real]

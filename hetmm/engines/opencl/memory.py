@@ -16,7 +16,7 @@ IDLE_BYTES = 1 << 30
 
 _TRIFLE = 4096  # a buffer under this part of the limit is rounded up, so other shapes can use it
 
-_PANEL_ROLES = ("side", "level")  # how the roles begin of buffers that only the device touches
+_PANEL_ROLES = ("side", "level", "scratch")  # the roles of buffers that only the device touches
 
 
 @dataclass(eq=False, slots=True)

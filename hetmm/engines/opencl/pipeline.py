@@ -18,7 +18,8 @@ from typing import Any
 import pyopencl as cl
 
 from hetmm.engines.opencl.commands import STATUS, Commands, wait
-from hetmm.engines.opencl.kernels.multiply import Layout, Panel
+from hetmm.engines.opencl.kernels.guarded import Guarded
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, Target, stored_as
 from hetmm.engines.opencl.memory import Allocate, Free, Slot
 from hetmm.engines.opencl.script import Load, Multiply, Operation, Store
 from hetmm.engines.opencl.transfers import Transfers, Upload
@@ -53,6 +54,7 @@ class Pipeline:
         self._ahead: deque[tuple[Operation, _Block | None]] = deque()
         self._spin_seconds = _SPIN_SECONDS if work.alone and not on_cpu else 0.0
         self._idle_since = 0.0
+        self._guarded: set[Guarded] = set()
 
     def run(self) -> None:
         """After a fault it still commits the tiles that were finished."""
@@ -77,6 +79,8 @@ class Pipeline:
                 self._rest()
         transfers.end()
         commands.end()
+        for kernel in self._guarded:
+            commands.meter.credit(kernel.refusals(commands.down), kernel.name, kernel.reserve.name)
 
     def _advance(self) -> bool:
         """Do something that needs no waiting, if there is any such thing."""
@@ -141,14 +145,14 @@ class Pipeline:
 
     def _read(self, load: Load, first: bool = False) -> _Block:
         """Get a block from its source, and queue it for packing as it lies."""
-        tile, product, dtype = load.tile, self._work.products[load.tile.part], load.method.dtype
+        tile, product, dtype = load.tile, self._work.products[load.tile.part], load.dtype
         source, rows = (product.right, tile.columns) if load.of_b else (product.left, tile.rows)
         block = source.read(tile.items, rows, load.step)
         (items, height, depth), (_, down, across) = block.shape, block.strides
         rows_first = height == 1 or (depth > 1 and abs(across) <= abs(down))
         reals = 2 if dtype.kind == "c" else 1
         lines = block if rows_first else block.swapaxes(1, 2)
-        layout = Layout(items, height * reals, depth, rows_first, reals)
+        layout = Layout(items, height * reals, depth, rows_first, reals, stored_as(dtype))
         return layout, self._transfers.expect(lines, dtype, first)
 
     def _load(self, load: Load, block: _Block, fast: bool = True) -> None:
@@ -163,19 +167,18 @@ class Pipeline:
                 pass
             found = transfers.send(upload, scratch[0], self._await)
             resident.extent = resident.extent.joined(found) if upload.offset else found
-            commands.meter.bytes_to_device += upload.piece.size * method.dtype.itemsize
+            commands.meter.bytes_to_device += upload.piece.size * load.dtype.itemsize
         resident.shift = method.guard.shift(resident.extent)
         resident.fast = fast and resident.shift is not None
 
         queue, source = commands.prepare, scratch[0]
         for target in scratch[1:] if resident.fast else ():
             layout, launch = method.passes.expand(source.buffer, target.buffer, layout, load.of_b)
-            commands.launch(launch, queue, (source,), target)
+            commands.launch([launch], queue, (source,), target)
             source = target
         kernel, slot = method.kernel if resident.fast else method.fallback, resident.slot
         resident.panel = Panel(slot.buffer, layout, (resident.shift or 0) if resident.fast else 0)
-        for launch in kernel.prepare(source.buffer, resident.panel):
-            commands.launch(launch, queue, (source,), slot)
+        commands.launch(kernel.prepare(source.buffer, resident.panel), queue, (source,), slot)
 
     def _multiply(self, operation: Multiply, _: None) -> None:
         self._work.check()
@@ -194,18 +197,18 @@ class Pipeline:
 
         kernel, levels = (method.kernel, method.levels) if fast else (method.fallback, 0)
         name = sums_at(levels)
-        slot, queue = target.slots[name], commands.multiply[target.number % len(commands.multiply)]
+        slot, queue, scratch = target.slots[name], commands.multiply[target.turn], operation.scratch
         self._await_downloads(slot)
-        launch = kernel.multiply(
-            left.panel,
-            right.panel,
-            slot.buffer,
-            accumulate=name in target.filled,
-            upper=operation.upper,
+        where = Target(
+            slot.buffer, name in target.filled, operation.upper, scratch and scratch.buffer
         )
+        launches = kernel.multiply(left.panel, right.panel, where)
+        used = (left.slot, right.slot, scratch) if scratch else (left.slot, right.slot)
         flops = operation.flops * 7**levels // 8**levels
-        commands.launch(launch, queue, (left.slot, right.slot), slot, kernel.name, flops)
+        commands.launch(launches, queue, used, slot, kernel.name, flops)
         target.filled.add(name)
+        if isinstance(kernel, Guarded):
+            self._guarded.add(kernel)
 
     def _store(self, operation: Store, _: None) -> None:
         opened, commands = operation.target, self._commands
@@ -214,7 +217,7 @@ class Pipeline:
         if declined:
             self._work.decline(tile)
             return
-        queue = commands.multiply[opened.number % len(commands.multiply)]
+        queue = commands.multiply[opened.turn]
         for kind, source_name, target_name, level in operation.sizes.epilogues:
             if source_name in filled:
                 source, target = opened.slots[source_name], opened.slots[target_name]
@@ -223,9 +226,10 @@ class Pipeline:
                 self._await_downloads(target)
                 epilogue = getattr(operation.method.passes, kind)
                 launch = epilogue(source.buffer, target.buffer, shape, add=target_name in filled)
-                commands.launch(launch, queue, (source,), target)
+                commands.launch([launch], queue, (source,), target)
                 filled.add(target_name)
-        self._transfers.fetch(self._work, tile, next(reversed(opened.slots.values())))
+        result = next(reversed(opened.slots.values()))
+        self._transfers.fetch(self._work, tile, result, operation.method.dtype)
         self._transfers.collect(self._work)
 
 

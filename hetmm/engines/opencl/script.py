@@ -14,33 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetmm.engines.opencl.kernels.multiply import Kernel, Panel
-from hetmm.engines.opencl.kernels.passes import Passes
+from hetmm.engines.opencl.kernels.multiply import Panel
 from hetmm.engines.opencl.memory import IDLE_BYTES, Allocate, Free, Pool, Slot
+from hetmm.engines.opencl.methods import Method
 from hetmm.engines.protocol import Work
 from hetmm.errors import OutOfMemory
 from hetmm.operands.kept import Lease
-from hetmm.planning.blocking import UPLOAD_BUFFERS, Footprint, footprint
+from hetmm.planning.blocking import LAUNCHES_AT_ONCE, UPLOAD_BUFFERS, Footprint, footprint
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Task
-from hetmm.profiles.kernels import Extent, Guard
+from hetmm.profiles.kernels import Extent
 
 _MOST_SCRIPTS, _LONGEST_KEPT_SCRIPT = 64, 1024
-
-
-class Method(NamedTuple):
-    """How one type of product is multiplied on a device."""
-
-    dtype: np.dtype
-    kernel: Kernel
-    levels: int
-    """Of Winograd's recursion."""
-    guard: Guard
-    fallback: Kernel
-    """Takes, with no such levels, the blocks that the guard refuses."""
-    passes: Passes
-    least_magnitude: float
-    """The device flushes smaller entries to zero, so it declines their tiles."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +48,8 @@ class OpenTile:
     tile: Tile
     slots: dict[str, Slot]
     """By the names in the footprint. The last holds the result."""
-    number: int
+    turn: int
+    """Which of the queues multiplies it."""
     filled: set[str] = field(default_factory=set)
     declined: bool = False
 
@@ -76,6 +62,8 @@ class Load(NamedTuple):
     tile: Tile
     step: range
     of_b: bool
+    dtype: np.dtype
+    """In which it goes up."""
     scratch: tuple[Slot, ...]
 
 
@@ -87,6 +75,7 @@ class Multiply(NamedTuple):
     target: OpenTile
     upper: bool
     flops: int
+    scratch: Slot | None
 
 
 class Store(NamedTuple):
@@ -214,6 +203,10 @@ class _Writer:
         self._current, self._step_start = dict.fromkeys(self._bands(task), inner), 0
         upload = self._take("upload", sizes.upload_bytes, UPLOAD_BUFFERS - 1)
         operands = [self._take(f"level {i}", x, 0) for i, x in enumerate(sizes.operands_bytes)]
+        turns = range(LAUNCHES_AT_ONCE if sizes.scratch_bytes else 0)
+        scratch = {turn: self._take(f"scratch {turn}", sizes.scratch_bytes, 0) for turn in turns}
+        problem = product.problem
+        dtypes = [np.dtype(problem.travels_as(side)) for side in (problem.left, problem.right)]
         targets: dict[Tile, OpenTile] = {}
 
         for step in task.steps(blocking.depth):
@@ -232,27 +225,28 @@ class _Writer:
                         self._residents[key] = Resident(slot, lease)
                     resident = self._residents[key]
                     resident.last_round = self._round
-                    loads.append(Load(method, resident, tile, step, of_b, (upload, *operands)))
+                    buffers = upload, *operands
+                    loads.append(Load(method, resident, tile, step, of_b, dtypes[of_b], buffers))
                     if missing:
                         yield loads[-1]
                         self._pool.give(upload)
                         upload = self._take("upload", sizes.upload_bytes, UPLOAD_BUFFERS - 1)
                 upper = tile.symmetric and tile.rows == tile.columns
                 terms = Tile(tile.items, tile.rows, tile.columns, step, upper).terms
-                flops = terms * product.problem.flops_per_term
-                yield Multiply(loads[0], loads[1], targets[tile], upper, flops)
+                flops, target = terms * problem.flops_per_term, targets[tile]
+                yield Multiply(loads[0], loads[1], target, upper, flops, scratch.get(target.turn))
                 if step.stop == inner.stop:
-                    yield Store(method, sizes, targets[tile])
-                    for slot in targets[tile].slots.values():
+                    yield Store(method, sizes, target)
+                    for slot in target.slots.values():
                         self._pool.give(slot)
             self._end_round(step, keys)
-        for slot in upload, *operands:
+        for slot in upload, *operands, *scratch.values():
             self._pool.give(slot)
 
     def _open(self, tile: Tile, sizes: Footprint, spare: int) -> OpenTile:
         self._tiles += 1
         slots = {name: self._take(name, size, spare) for name, size in sizes.tile_buffers.items()}
-        return OpenTile(tile, slots, self._tiles)
+        return OpenTile(tile, slots, self._tiles % LAUNCHES_AT_ONCE)
 
     def _take(self, role: str, size_bytes: int, spare: int, sparing: Sequence[Load] = ()) -> Slot:
         """A buffer, at the cost of panels if need be."""
@@ -277,7 +271,7 @@ class _Writer:
         """Equal bands give equal panels."""
         product, method = self._work.products[tile.part], self._methods[tile.part]
         source, rows = (product.right, tile.columns) if of_b else (product.left, tile.rows)
-        form = method.dtype, method.kernel, method.levels, of_b and method.levels
+        form = method.dtype.kind == "c", method.kernel, method.levels, of_b and method.levels
         return source.lease, source.name, source.place(tile.items), rows, form
 
     def _bands(self, task: Task) -> set[Hashable]:

@@ -34,7 +34,7 @@ class DeviceTimers:
     ) -> Callable[..., float]:
         """Build a kernel and check its answers. Returns `trials.measure` for it."""
         kernel = trials.checked(self._queue, name, dtype, parameters)
-        return functools.partial(trials.measure, self._queue, kernel, dtype)
+        return functools.partial(trials.measure, self._queue, kernel)
 
     def link_bytes_per_second(self) -> tuple[float, float]:
         """Up and down, from pinned memory, in chunks of the size that a pipeline sends."""

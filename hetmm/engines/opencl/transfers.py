@@ -179,10 +179,10 @@ class Transfers:
         self._sent.append(event)
         return extent
 
-    def fetch(self, work: Work, tile: Tile, slot: Slot) -> None:
+    def fetch(self, work: Work, tile: Tile, slot: Slot, dtype: np.dtype) -> None:
         """Queue a finished tile for download."""
         sink, commands = work.products[tile.part].sink, self._commands
-        needs, dtype, shape = commands.checked + len(commands.unchecked), sink.dtype, tile.shape
+        needs, shape = commands.checked + len(commands.unchecked), tile.shape
         rectangle = None
         if pinned.allocations and not tile.symmetric and (window := sink.window(tile)) is not None:
             rectangle = pinned.rectangle(self._context, window, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl.kernels.multiply import Layout
+from hetmm.engines.opencl.kernels.multiply import Layout, stored_as
 from hetmm.engines.opencl.kernels.programs import EntryPoint, Launch, load_program
 from hetmm.planning.winograd import halved
 
@@ -18,14 +18,20 @@ class Passes:
     An epilogue makes, or with `add` adds to, tiles of `shape`: items, rows and columns of entries.
     """
 
-    def __init__(self, context: cl.Context, dtype: np.dtype, winograd: bool) -> None:
-        self._reals = 2 if dtype.kind == "c" else 1
-        macros = {"REAL_BYTES": dtype.itemsize // self._reals}
+    def __init__(
+        self, context: cl.Context, real: np.dtype, result: np.dtype, winograd: bool = False
+    ) -> None:
+        """For sums of type `real`, which are downloaded as `result`."""
+        self._reals = 2 if result.kind == "c" else 1
+        macros = {"REAL_BYTES": real.itemsize, "WHOLE": int(real.kind == "i")}
+        if result.itemsize < real.itemsize:
+            program, self._stored = load_program(context, ["narrow.cl"], macros), stored_as(result)
+            self._narrow = EntryPoint(program, "narrow", (None, None, np.uint64, np.uint32))
         if self._reals > 1:
-            program = load_program(context, "fold.cl", macros)
+            program = load_program(context, ["fold.cl"], macros)
             self._fold = EntryPoint(program, "fold", (None, None, np.uint64, np.uint32))
         if winograd:
-            program = load_program(context, "winograd.cl", macros)
+            program = load_program(context, ["winograd.cl"], macros)
             self._expand = EntryPoint(program, "expand", (*_WINOGRAD_TYPES, np.uint32))
             self._combine = EntryPoint(program, "combine", _WINOGRAD_TYPES)
 
@@ -59,3 +65,10 @@ class Passes:
         """From the four real products of each complex entry. No step sums into its target."""
         entries = shape[0] * shape[1] * shape[2]
         return Launch(self._fold, entries, products, tiles, entries, shape[2])
+
+    def narrow(
+        self, sums: cl.Buffer, tiles: cl.Buffer, shape: tuple[int, int, int], add: bool
+    ) -> Launch:
+        """Round or wrap the sums. No step sums into its target."""
+        entries = shape[0] * shape[1] * shape[2]
+        return Launch(self._narrow, entries, sums, tiles, entries, self._stored)

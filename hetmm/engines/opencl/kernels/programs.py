@@ -22,8 +22,9 @@ _COMMENT_LINE = re.compile(r"^ *//.*$", re.MULTILINE)
 _SM_90A_ONLY = "//sm_90a "
 
 
-def source_of(file: str, macros: Mapping[str, int]) -> str:
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + _read(file)
+def source_of(files: Sequence[str], macros: Mapping[str, object]) -> str:
+    defines = (f"#define {name} {value}\n" for name, value in macros.items())
+    return "".join((*defines, *map(_read, files)))
 
 
 def for_sm_90a(ptx: str) -> str:
@@ -31,9 +32,11 @@ def for_sm_90a(ptx: str) -> str:
     return re.sub(r"\.target sm_90\b", ".target sm_90a", ptx.replace(_SM_90A_ONLY, ""))
 
 
-def load_program(context: cl.Context, file: str, macros: Mapping[str, int]) -> cl.Program:
+def load_program(
+    context: cl.Context, files: Sequence[str], macros: Mapping[str, object]
+) -> cl.Program:
     """Built once for each context."""
-    source = source_of(file, macros)
+    source = source_of(files, macros)
     # A program refers to its context, so a cache kept anywhere else would keep contexts alive.
     built: dict[str, cl.Program] = vars(context).setdefault("hetmm_programs", {})
     if source not in built:
@@ -91,14 +94,16 @@ def _kernel(program: cl.Program, name: str, types: Sequence[type | None] = ()) -
     return kernel
 
 
-@cache
 def _read(file: str) -> str:
-    """The text of `file` with its includes expanded, since drivers differ on include paths.
+    """The text of `file` with its includes expanded, since drivers differ on include paths."""
+    return _INCLUDE.sub(lambda match: _read(match[1]), _text_of(file))
 
-    Comment lines are blanked, which leaves only ASCII for the driver's compiler.
-    """
+
+@cache
+def _text_of(file: str) -> str:
+    """Comment lines are blanked, which leaves only ASCII for the driver's compiler."""
     text = (resources.folder("opencl_kernels") / file).read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda match: _read(match[1]), _COMMENT_LINE.sub("", text))
+    return _COMMENT_LINE.sub("", text)
 
 
 def _compile(context: cl.Context, source: str) -> cl.Program:

@@ -12,12 +12,16 @@ import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl.commands import faults, wait
-from hetmm.engines.opencl.kernels.multiply import Kernel, Layout, Panel, build
+from hetmm.engines.opencl.kernels.building import REPORTED_SHARED_KIB, build
+from hetmm.engines.opencl.kernels.guarded import Guarded
+from hetmm.engines.opencl.kernels.multiply import Kernel, Layout, Panel, Target
 from hetmm.engines.opencl.kernels.programs import Launch
 from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.profiles.kernels import Extent
 
 # The first product spans several work-groups each way and goes round the deepest pipeline. The
-# second is a stack, and so shallow that a lost slice cannot hide among the roundings.
+# second is a stack, and so shallow that a lost slice cannot hide among the roundings, and that the
+# device's guard must refuse it.
 _CHECKED_PRODUCTS = (
     (Layout(1, 131, 195, rows_first=True), Layout(1, 260, 195, rows_first=False)),
     (Layout(3, 21, 3, rows_first=False), Layout(3, 19, 3, rows_first=True)),
@@ -33,77 +37,112 @@ _CPU_COMPILER = threading.Lock()
 
 
 def checked(
-    queue: cl.CommandQueue, name: str, real: np.dtype, parameters: Mapping[str, int] | None = None
+    queue: cl.CommandQueue,
+    name: str,
+    real: np.dtype,
+    parameters: Mapping[str, int] | None = None,
+    reserve: Kernel | None = None,
+    shared_kib: int | None = None,
 ) -> Kernel:
     """Build a kernel. Raises `EngineFault` unless it passes its self-check."""
     on_cpu = queue.device.type & cl.device_type.CPU
-    with faults(), _CPU_COMPILER if on_cpu else contextlib.nullcontext():
-        try:
-            kernel = build(queue.context, name, real, parameters)
-        except ValueError as error:
-            raise EngineFault(f"its profile does not suit it: {error}") from error
-        self_check(queue, kernel, real)
+    try:
+        with faults(), _CPU_COMPILER if on_cpu else contextlib.nullcontext():
+            kernel = build(queue.context, name, real, parameters, reserve, shared_kib)
+            self_check(queue, kernel)
+    except ValueError as error:
+        raise EngineFault(f"its profile does not suit it: {error}") from error
+    except EngineFault:
+        if shared_kib or not name.startswith("mma"):
+            raise
+        # Some drivers refuse more shared memory than they report.
+        return checked(queue, name, real, parameters, reserve, REPORTED_SHARED_KIB)
     return kernel
 
 
-def outruns(queue: cl.CommandQueue, kernel: Kernel, fallback: Kernel, real: np.dtype) -> bool:
+def outruns(queue: cl.CommandQueue, kernel: Kernel, rival: Kernel) -> bool:
     """With no memory to spare for a trial, the planner's choice stands."""
+    depth = max(_TRIAL_SIZE, 4 * kernel.row.launch_terms)
     try:
-        slow, fast = (measure(queue, each, real, _TRIAL_SIZE) for each in (fallback, kernel))
+        slow, fast = (measure(queue, each, _TRIAL_SIZE, depth=depth) for each in (rival, kernel))
     except OutOfMemory:
         return True
     return fast < _WORTHWHILE * slow
 
 
-def self_check(queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype) -> None:
+def self_check(queue: cl.CommandQueue, kernel: Kernel) -> None:
     """Raise `EngineFault` unless the kernel gets a few small, awkward products right."""
-    random = np.random.default_rng(0)
+    random, failed = np.random.default_rng(0), f"kernel {kernel.name} failed its self-check"
     for variant, layouts in product(kernel.widths(), _CHECKED_PRODUCTS):
-        a, b = (_random_blocks(random, layout, dtype) for layout in layouts)
+        a, b = (_random_blocks(random, layout, kernel) for layout in layouts)
         try:
             doubled = _product_twice(queue, variant, (a, b), layouts)
+            refusals = variant.refusals(queue) if isinstance(variant, Guarded) else None
         except (cl.Error, EngineFault) as error:
-            raise EngineFault(f"kernel {kernel.name} failed its self-check: {error}") from error
+            raise EngineFault(f"{failed}: {error}") from error
+        if refusals not in (None, 2 * (layouts is _CHECKED_PRODUCTS[1])):
+            raise EngineFault(f"{failed}: its guard misjudged blocks of {a.shape} and {b.shape}")
 
+        if a.dtype.kind == "i":
+            if not np.array_equal(doubled, 2 * (a @ b.swapaxes(1, 2))):
+                raise EngineFault(f"{failed}: blocks of {a.shape} and {b.shape} gave wrong sums")
+            continue
         a, b = a.astype(np.float64), b.astype(np.float64).swapaxes(1, 2)
-        worst = np.max(abs(doubled / 2 - a @ b) / (abs(a) @ abs(b))) / np.finfo(dtype).eps
+        worst = np.max(abs(doubled / 2 - a @ b) / (abs(a) @ abs(b))) / np.finfo(kernel.real).eps
         if not worst <= _TOLERANCE:
             raise EngineFault(
-                f"kernel {kernel.name} failed its self-check: the error of a {a.shape} by "
-                f"{b.shape} product is {worst:.3g} times eps·|A||B|"
+                f"{failed}: the error of a {a.shape} by {b.shape} product is {worst:.3g} times "
+                "eps·|A||B|"
             )
 
 
 def measure(
-    queue: cl.CommandQueue, kernel: Kernel, dtype: np.dtype, n: int, launches: int = 2
+    queue: cl.CommandQueue, kernel: Kernel, n: int, launches: int = 2, depth: int | None = None
 ) -> float:
-    """The seconds of the last of some n × n × n multiplies. The queue must have profiling on.
+    """The seconds of the last of some n × n × depth multiplies. The queue must have profiling on.
 
     A card that is limited by power shows its lasting rate only after many launches.
     """
-    layout = Layout(1, n, n, rows_first=True)
-    blocks = _random_blocks(np.random.default_rng(0), layout, dtype)
+    layout = Layout(1, n, depth or n, rows_first=True)
+    blocks = _random_blocks(np.random.default_rng(0), layout, kernel, whole_bits=8)
     with faults():
         panel = _prepared(queue, kernel, blocks, layout)
-        tile = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, blocks.nbytes)
-        launch = kernel.multiply(panel, panel, tile, accumulate=False, upper=False)
-        events = run(queue, [launch] * launches)
-        last = [x.profile.end - x.profile.start for x in events[-max(2, launches // 4) :]]
-    return 1e-9 * max(statistics.median_low(last), 1)
+        tile = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, n * n * blocks.itemsize)
+        each = kernel.multiply(panel, panel, Target(tile, scratch=scratch(queue, kernel, 1, n, n)))
+        events = run(queue, each * launches)
+        if isinstance(kernel, Guarded):
+            kernel.refusals(queue)
+        spans = zip(events[:: len(each)], events[len(each) - 1 :: len(each)], strict=True)
+        times = [last.profile.end - first.profile.start for first, last in spans]
+    return 1e-9 * max(statistics.median_low(times[-max(2, launches // 4) :]), 1)
 
 
-def _random_blocks(random: np.random.Generator, layout: Layout, dtype: np.dtype) -> np.ndarray:
-    """Entries of either sign and full precision, with magnitudes from 0.5 to 1."""
-    blocks = random.random((layout.items, layout.rows, layout.depth), dtype)
+def scratch(
+    queue: cl.CommandQueue, kernel: Kernel, items: int, rows: int, columns: int
+) -> cl.Buffer | None:
+    size = items * kernel.row.scratch_bytes(rows, columns)
+    return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size) if size else None
+
+
+def _random_blocks(
+    random: np.random.Generator, layout: Layout, kernel: Kernel, whole_bits: int | None = None
+) -> np.ndarray:
+    """Of either sign, with all the bits that the kernel keeps. Floats are from 0.5 to 1 in size."""
+    shape, real = (layout.items, layout.rows, layout.depth), kernel.real
+    if real.kind == "i":
+        limit = 2 ** ((whole_bits or 8 * real.itemsize) - 1)
+        return random.integers(-limit, limit, shape, real)
+    blocks = random.random(shape, real)
     blocks -= blocks < 0.5
-    return blocks
+    return blocks if real.name in kernel.row.dtypes else np.round(blocks * 256) / 256
 
 
 def _prepared(queue: cl.CommandQueue, kernel: Kernel, blocks: np.ndarray, layout: Layout) -> Panel:
     stored = np.ascontiguousarray(blocks if layout.rows_first else blocks.swapaxes(1, 2))
     upload = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=stored)
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, kernel.panel_bytes(layout))
-    panel = Panel(buffer, layout)
+    largest = max(blocks.max(), ~blocks.min()) if blocks.dtype.kind == "i" else 1.0
+    panel = Panel(buffer, layout, kernel.guard.shift(Extent(0.5, float(largest))) or 0)
     run(queue, kernel.prepare(upload, panel))
     return panel
 
@@ -114,13 +153,14 @@ def _product_twice(
     operands: tuple[np.ndarray, np.ndarray],
     layouts: tuple[Layout, Layout],
 ) -> np.ndarray:
-    """Store the product over a tile of NaN, then add it again."""
+    """Store the product over a tile of NaN, or of -1, then add it again."""
     left, right = (_prepared(queue, kernel, *each) for each in zip(operands, layouts, strict=True))
     shape = left.layout.items, left.layout.rows, right.layout.rows
-    result = np.full(shape, np.nan, operands[0].dtype)
+    result = np.full(shape, -1, f"i{kernel.real.itemsize}").view(kernel.real)
     tile = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=result)
-    twice = (kernel.multiply(left, right, tile, accumulate=x, upper=False) for x in (False, True))
-    run(queue, twice)
+    room = scratch(queue, kernel, *shape)
+    for accumulate in False, True:
+        run(queue, kernel.multiply(left, right, Target(tile, accumulate, scratch=room)))
     cl.enqueue_copy(queue, result, tile)
     return result
 

@@ -1,5 +1,5 @@
-// tile (+)= left · rightᵀ in float32 on the tensor cores of sm_80 and later, from panels of three
-// bfloat16 slices (slabs.cl). It does the arithmetic of wgmma.cl with mma.sync.
+// tile (+)= left · rightᵀ in float32 on the tensor cores of sm_80 and later, from panels of slabs
+// (slabs.cl). It does the arithmetic of wgmma.cl with mma.sync.
 //
 // Eight warps share a patch of one slab by one slab. Each owns 64 × 32 entries, as 4 × 4 cells of
 // 16 × 8, the shape of one mma:
@@ -10,8 +10,8 @@
 //     │ 4 │ 5 │ 6 │ 7 │
 //     └───┴───┴───┴───┘
 //
-// Slabs arrive by cp.async in a ring of STAGES in shared memory. `shift` is the sum of the two
-// panels' shifts.
+// Slabs arrive by cp.async in a ring of STAGES in shared memory. Where there is room for only one,
+// loading and multiplying take turns.
 
 #include "common.cl"
 #include "ptx.cl"
@@ -30,7 +30,7 @@
 
 // part += a · bᵀ, where a is 16 × 16 and b is 8 × 16.
 INLINE void mma(float part[4], const uint a[4], const uint b[2]) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." SLICE_TYPES ".f32"
                  " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(part[0]), "+f"(part[1]), "+f"(part[2]), "+f"(part[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
@@ -39,28 +39,24 @@ INLINE void mma(float part[4], const uint a[4], const uint b[2]) {
 // Starts this item's share of a step. Past the last step the batch is empty, but still counts.
 INLINE void start_loading(uint stages, __global const char *left, __global const char *right,
                           uint step, uint steps) {
-    uint mine = get_local_id(0) * 16, to = stages + step % STAGES * STAGE_BYTES + mine;
-    ulong from = (ulong)step * SLAB_BYTES + mine;
-    if (step < steps)
-        UNROLL for (uint at = 0; at < SLAB_BYTES; at += GROUP_SIZE * 16) {
-            start_copy(to + at, left + from + at);
-            start_copy(to + SLAB_BYTES + at, right + from + at);
-        }
+    uint to = stages + step % STAGES * STAGE_BYTES;
+    if (step < steps) {
+        start_copies(to, left + (ulong)step * SLAB_BYTES, SLAB_BYTES);
+        start_copies(to + SLAB_BYTES, right + (ulong)step * SLAB_BYTES, SLAB_BYTES);
+    }
     close_copies();
 }
 
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
-void multiply(__global const char *restrict left, __global const char *restrict right,
-              PRODUCT_ARGUMENTS, int shift) {
+void multiply(SLAB_ARGUMENTS) {
     Patch patch = THIS_PATCH;
-    if (upper && below_diagonal(patch)) return;
+    if (SKIPPED(patch)) return;
     uint warp = get_local_id(0) / WARP, lane = get_local_id(0) % WARP;
     uint warp_row = warp / 4 * 16 * CELLS, warp_column = warp % 4 * 8 * CELLS;
     uint stages = shared_memory(), steps = ceil_div(depth, SLAB_DEPTH);
 
-    left += find_slabs(patch.left_block, rows, depth, patch.row);
-    right += find_slabs(patch.right_block, columns, depth, patch.column);
-    for (uint step = 0; step < STAGES - 1; step++) start_loading(stages, left, right, step, steps);
+    __global const char *lefts = LEFT_SLABS(patch), *rights = RIGHT_SLABS(patch, 0);
+    for (uint step = 0; step + 1 < STAGES; step++) start_loading(stages, lefts, rights, step, steps);
 
     for (uint start = 0; start < steps; start += RUN_SLABS) {
         vector sums[ITEM_ROWS][ITEM_VECTORS];
@@ -68,32 +64,39 @@ void multiply(__global const char *restrict left, __global const char *restrict 
 
         for (uint step = start; step < min(start + RUN_SLABS, steps); step++) {
             uint slabs = stages + step % STAGES * STAGE_BYTES;
+#if STAGES == 1
+            barrier(CLK_LOCAL_MEM_FENCE);
+            start_loading(stages, lefts, rights, step, steps);
+            AWAIT_COPIES(0);
+#else
             AWAIT_COPIES(STAGES - 2);
+#endif
 
-            uint b[CELLS][SLICES][4];
+            uint b[CELLS][LAYERS][4];
             UNROLL for (uint j = 0; j < CELLS; j++) {
                 uint column = warp_column + 8 * j + lane % 8;
                 uint at = slabs + SLAB_BYTES + chunk_offset(column, lane / 8);
-                UNROLL for (uint q = 0; q < SLICES; q++)
-                    load_matrices(b[j][q], at + q * SLICE_BYTES);
+                UNROLL for (uint q = 0; q < LAYERS; q++)
+                    load_matrices(b[j][q], at + q * SHEET_BYTES);
             }
 
             UNROLL for (uint i = 0; i < CELLS; i++) {
-                uint a[SLICES][STRETCHES][4], row = warp_row + 16 * i + lane % 16;
-                UNROLL for (uint p = 0; p < SLICES; p++)
+                uint a[LAYERS][STRETCHES][4], row = warp_row + 16 * i + lane % 16;
+                UNROLL for (uint p = 0; p < LAYERS; p++)
                     UNROLL for (uint k = 0; k < STRETCHES; k++) {
                         uint at = slabs + chunk_offset(row, 2 * k + lane / 16);
-                        load_matrices(a[p][k], at + p * SLICE_BYTES);
+                        load_matrices(a[p][k], at + p * SHEET_BYTES);
                     }
 
                 float part[CELLS][4] = {{0}};
-                EACH_SLICE_PAIR(p, q)
+                EACH_LAYER_PAIR(p, q)
                     UNROLL for (uint k = 0; k < STRETCHES; k++)
                         UNROLL for (uint j = 0; j < CELLS; j++)
                             mma(part[j], a[p][k], b[j][q] + 2 * k);
 
                 // Refill the stage of the step before, once the tensor cores have work to hide it.
-                if (i == 0) start_loading(stages, left, right, step + STAGES - 1, steps);
+                if (STAGES > 1 && i == 0)
+                    start_loading(stages, lefts, rights, step + STAGES - 1, steps);
 
                 UNROLL for (uint j = 0; j < CELLS; j++) {
                     sums[2 * i][j] += (vector)(part[j][0], part[j][1]);

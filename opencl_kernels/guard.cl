@@ -1,0 +1,58 @@
+// The device's guard, for kernels that scale by rows. It follows a file that defines `sum_planes`
+// (planes.cl). docs/kernels.md gives the argument.
+//
+// Those kernels err by a small multiple of the norms of a row and a column, so they keep the
+// contract if (|A||B|)(i, j) is not far below that. A row's *witness* is some of its magnitudes,
+// rounded down to bytes. One int8 product of witnesses bounds every entry of |A||B| from below.
+//
+// A panel has its scales from byte `start`, and one plane of witnesses, `width` deep, from `witness`.
+
+#include "scales.cl"
+
+__kernel void prepare(UPLOAD_ARGUMENTS, __global char *restrict panel, ulong start, ulong witness,
+                      uint width) {
+    uint sheets = plane_sheets(width), chunks = max(ceil_div(depth, CHUNK_DEPTH), sheets * ROW_CHUNKS);
+    Chunk chunk = find_chunk(rows, sheets);
+    Scale scale = *find_scale(panel + start, chunk.block, rows, chunk.row);
+    // Chunks are taken evenly from all along the row, and none twice.
+    uint l = chunk.number * chunks / (sheets * ROW_CHUNKS) * CHUNK_DEPTH;
+    real run[CHUNK_DEPTH];
+    READ_RUN(run, chunk.block, chunk.row, l, 0, 1);
+
+    uint bytes[CHUNK_DEPTH];
+    UNROLL for (uint e = 0; e < CHUNK_DEPTH; e++)
+        bytes[e] = fmin(fabs((float)shifted(run[e], scale.shift)) * scale.gain, 127.0f);
+    write_chunk(panel + witness, chunk, sheets, 1, 0, bytes);
+}
+
+// Refuses the pair of panels unless every product of witnesses reaches `least`. It does so by
+// writing `stamp` as the verdict, and counts its refusals in the word after the last verdict.
+__kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+void multiply(__global const char *restrict left, __global const char *restrict right,
+              PRODUCT_ARGUMENTS, ulong left_start, ulong right_start, ulong left_witness,
+              ulong right_witness, uint width, float least) {
+    Patch patch = THIS_PATCH;
+    if (BELOW_DIAGONAL(patch)) return;
+    Planes planes = find_planes(patch, left + left_witness, right + right_witness, rows, columns,
+                                plane_sheets(width), 1, 1);
+    int sums[128];
+    sum_planes(sums, &planes);
+
+    uint item = get_local_id(0);
+    bool passes = true;
+    EACH_QUAD(q) UNROLL for (uint e = 0; e < 4; e++) {
+        uint row = patch.row + quad_row(item, q) + e / 2 * 8;
+        uint column = patch.column + quad_column(item, q) + e % 2;
+        Scale a = *find_scale(left + left_start, patch.left_block, rows, row);
+        Scale b = *find_scale(right + right_start, patch.right_block, columns, column);
+        float sum = sums[4 * q + e];
+        // A row of zeros needs nothing, unless it meets one that is refused: 0 · inf is NaN.
+        passes &= sum >= least * a.need * b.need;
+#if REAL_BYTES == 4
+        // Two second slices are not multiplied, so whole numbers must be past promising exact.
+        passes &= !(sum * a.unit * b.unit < 0x1.01p23f);
+#endif
+    }
+    if (!passes && VERDICT != stamp && atomic_xchg(&VERDICT, stamp) != stamp)
+        atomic_inc(verdicts + VERDICTS);
+}
