@@ -18,4 +18,9 @@ def install(monkeypatch):
     text_of = programs._text_of
     monkeypatch.setattr(programs, "_text_of", lambda file: _FILES.get(file) or text_of(file))
     monkeypatch.setattr(building, "capability", lambda device: CAPABILITY)
+    trust_the_planner(monkeypatch)
+
+
+def trust_the_planner(monkeypatch):
+    """A planned kernel runs even if it is slower than the next."""
     monkeypatch.setattr(trials, "outruns", lambda *_: True)
