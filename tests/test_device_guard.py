@@ -13,6 +13,7 @@ from hetmm.profiles.kernels import KERNELS, Witness
 tensor_cores = tensor_cores_fixture()
 
 M, N, K = 70, 45, 600
+USUAL = {"float32": 8, "float64": 2}  # times S. Tensor cores truncate their float32 sums
 
 both_types = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -52,7 +53,7 @@ def test_ordinary_data_passes(tensor_cores, dtype):
     with tensor_cores.scheduler() as scheduler:
         for name, a, b in ordinary(np.random.default_rng(0), M, N, K):
             a, b = a.astype(dtype), b.astype(dtype)
-            assert_within(2, scheduler.matmul(a, b), a, b)
+            assert_within(USUAL[dtype], scheduler.matmul(a, b), a, b)
             assert tensor_cores.passed(scheduler, dtype), name
 
 
@@ -165,7 +166,7 @@ def test_any_shape_layout_stack_or_memory(tensor_cores, dtype):
     a, b = gaussian((131, 257), dtype, 1), gaussian((257, 67), dtype, 2)
 
     def check(scheduler, left, right, given=None):
-        assert_within(2, result := scheduler.matmul(given or left, right), left, right)
+        assert_within(USUAL[use], result := scheduler.matmul(given or left, right), left, right)
         assert tensor_cores.passed(scheduler, use)
         return result
 

@@ -46,7 +46,7 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
         engines = case["hetmm"]["last_report"]["engines"]
         if name.startswith("int"):
             assert case["hetmm"]["error"] == 0
-        else:
+        if name != "int64-1024":
             assert any(engine["kind"] == "opencl" and engine["launches"] for engine in engines)
         assert case["hetmm"]["kernels"]
     assert list(cases["int64-1024"]["peers"]) == [cases["int64-1024"]["baseline"]] == ["NumPy"]

@@ -71,7 +71,8 @@ class _Line:
     def _vectors(self, start: Any, stop: Any, operation: int) -> None:
         b, width = self._builder, _I64(self._source_bytes)
         end = b.mul(stop, width)
-        with cgutils.for_range_slice(b, start, stop, _I64(self._lanes)) as (index, _):
+        with cgutils.for_range(b, b.udiv(b.sub(stop, start), _I64(self._lanes))) as loop:
+            index = b.add(start, b.mul(loop.index, _I64(self._lanes)))
             ahead = b.add(b.mul(index, width), _I64(_PREFETCH_BYTES))
             skip = b.select(b.icmp_signed("<", ahead, end), _I64(0), self._gap)
             ahead = b.add(self._source, b.add(ahead, skip))
