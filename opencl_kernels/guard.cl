@@ -5,17 +5,17 @@
 // contract if (|A||B|)(i, j) is not far below that. A row's *witness* is some of its magnitudes,
 // rounded down to bytes. One int8 product of witnesses bounds every entry of |A||B| from below.
 //
-// A panel has its scales from byte `start`, and one plane of witnesses, `width` deep, from `witness`.
+// A panel has its scales from byte `start`, and a plane of witnesses, `width` deep, from `witness`.
 
 #include "scales.cl"
 
 __kernel void prepare(UPLOAD_ARGUMENTS, __global char *restrict panel, ulong start, ulong witness,
                       uint width) {
-    uint sheets = plane_sheets(width), chunks = max(ceil_div(depth, CHUNK_DEPTH), sheets * ROW_CHUNKS);
+    uint sheets = plane_sheets(width), taken = sheets * ROW_CHUNKS;
     Chunk chunk = find_chunk(rows, sheets);
     Scale scale = *find_scale(panel + start, chunk.block, rows, chunk.row);
     // Chunks are taken evenly from all along the row, and none twice.
-    uint l = chunk.number * chunks / (sheets * ROW_CHUNKS) * CHUNK_DEPTH;
+    uint l = chunk.number * max(ceil_div(depth, CHUNK_DEPTH), taken) / taken * CHUNK_DEPTH;
     real run[CHUNK_DEPTH];
     READ_RUN(run, chunk.block, chunk.row, l, 0, 1);
 

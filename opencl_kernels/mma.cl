@@ -56,7 +56,8 @@ void multiply(SLAB_ARGUMENTS) {
     uint stages = shared_memory(), steps = ceil_div(depth, SLAB_DEPTH);
 
     __global const char *lefts = LEFT_SLABS(patch), *rights = RIGHT_SLABS(patch, 0);
-    for (uint step = 0; step + 1 < STAGES; step++) start_loading(stages, lefts, rights, step, steps);
+    for (uint step = 0; step + 1 < STAGES; step++)
+        start_loading(stages, lefts, rights, step, steps);
 
     for (uint start = 0; start < steps; start += RUN_SLABS) {
         vector sums[ITEM_ROWS][ITEM_VECTORS];

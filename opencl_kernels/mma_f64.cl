@@ -9,7 +9,7 @@
 //     │ 4 │ 5 │ 6 │ 7 │
 //     └───┴───┴───┴───┘
 //
-// Pieces of STEP_DEPTH lines of each strip arrive by cp.async in a ring of STAGES in shared memory. A
+// STEP_DEPTH lines of each strip at a time arrive by cp.async in a ring of STAGES. A
 // line is eight chunks of two rows. Chunk c of line l is kept at c ^ (l % 4), to spread the banks.
 //
 // An mma may number its rows in any order, so long as the sums are stored to match. Lane 4g + t

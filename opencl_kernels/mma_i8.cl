@@ -22,7 +22,9 @@
 
 INLINE uint quad_row(uint item, uint q) { return item / 128 * 64 + q / 8 * 16 + item % WARP / 4; }
 
-INLINE uint quad_column(uint item, uint q) { return item / WARP % 4 * 64 + q % 8 * 8 + item % 4 * 2; }
+INLINE uint quad_column(uint item, uint q) {
+    return item / WARP % 4 * 64 + q % 8 * 8 + item % 4 * 2;
+}
 
 // cell += a · bᵀ, where a is 16 × 32 and b is 8 × 32.
 INLINE void mma(int cell[4], const uint a[4], const uint b[2]) {

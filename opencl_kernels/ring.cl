@@ -61,7 +61,8 @@ INLINE ulong descriptor(uint address) {
 #define SIXTEEN(kind, d, i) \
     FOUR(kind, d, i), FOUR(kind, d, i + 4), FOUR(kind, d, i + 8), FOUR(kind, d, i + 12)
 #define SIXTY_FOUR(kind, d, i) \
-    SIXTEEN(kind, d, i), SIXTEEN(kind, d, i + 16), SIXTEEN(kind, d, i + 32), SIXTEEN(kind, d, i + 48)
+    SIXTEEN(kind, d, i), SIXTEEN(kind, d, i + 16), \
+    SIXTEEN(kind, d, i + 32), SIXTEEN(kind, d, i + 48)
 #define FIRST_SIXTY_FOUR                                                               \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"            \
     " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \

@@ -18,7 +18,8 @@ INLINE ulong scales_bytes(uint count, uint rows) {
     return (ulong)count * ceil_div(rows, SHEET_ROWS) * SHEET_ROWS * sizeof(Scale);
 }
 
-INLINE __global const Scale *find_scale(__global const char *scales, uint block, uint rows, uint row) {
+INLINE __global const Scale *find_scale(__global const char *scales, uint block, uint rows,
+                                        uint row) {
     return (__global const Scale *)scales + find_shelf(block, rows, row) * SHEET_ROWS +
            row % SHEET_ROWS;
 }

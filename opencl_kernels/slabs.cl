@@ -8,7 +8,7 @@
 //     SLICES = 1   either     for entries of that type   one `shift`, chosen by the host
 //
 // A *slab* is the LAYERS sheets (sheets.cl) that one step of a kernel reads: the slices of 32
-// entries of each row or, with one slice, 64 entries. The panel lies from byte `start` of its buffer:
+// entries of each row or, with one slice, 64 entries. From byte `start` of its buffer, a panel is
 //
 //     scales, if SLICES = 2;  then  slabs[shelf][l / SLAB_DEPTH][layer]
 

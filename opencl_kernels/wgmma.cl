@@ -35,7 +35,8 @@
 INLINE void start_loading(uint ring, __global const char *sources[1 + SHELVES], uint step) {
     announce(ring, step);
     UNROLL for (uint s = 0; s <= SHELVES; s++)
-        start_bulk_copy(ring, step, s * SLAB_BYTES, sources[s] + (ulong)step * SLAB_BYTES, SLAB_BYTES);
+        start_bulk_copy(ring, step, s * SLAB_BYTES, sources[s] + (ulong)step * SLAB_BYTES,
+                        SLAB_BYTES);
 }
 
 #define PART(d) SIXTY_FOUR("+f", d, 0)

@@ -46,7 +46,8 @@ INLINE void sum_planes(int sums[128], const Planes *planes) {
     uint item = get_local_id(0), ring = find_ring(), steps = planes->pairs * planes->sheets / 2;
     if (item == 0) {
         create_barriers(ring);
-        for (uint step = 0; step < min((uint)STAGES, steps); step++) start_loading(ring, planes, step);
+        for (uint step = 0; step < min((uint)STAGES, steps); step++)
+            start_loading(ring, planes, step);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -3,6 +3,7 @@
 from hetmm.planning import tasks
 from hetmm.planning.machine import Accelerator, Machine
 from hetmm.profiles import files
+from hetmm.profiles.kernels import KERNELS
 from hetmm.profiles.schema import DeviceProfile, HostProfile, KernelProfile, Link, Rate
 
 H200 = files.find("nvidia-h200")
@@ -19,8 +20,7 @@ def gpu(name="gpu", flops_per_second=10e12, memory_bytes=8 << 30, kernels=("port
         KernelProfile(kernel, dtype, (Rate(256, top / 8), Rate(1024, top)))
         for rank, kernel in enumerate(kernels)
         for top in [flops_per_second / 2**rank]
-        for dtype in ("float32", "float64")
-        if kernel == "portable" or dtype == "float32"
+        for dtype in KERNELS[kernel].dtypes
     )
     described = {"kind": "gpu", "memory_bytes": memory_bytes, "shares_host_memory": False}
     described |= {"max_buffer_bytes": memory_bytes // 4, "link": Link(2e10, 2e10, 5e-4, 3e-5, 1.5)}

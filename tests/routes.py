@@ -31,6 +31,7 @@ class Route(contextlib.ExitStack):
             if "mma-bf16x6" not in kernels["float32"]:
                 pytest.skip("needs a GPU with bfloat16 tensor cores")
             older = dict.fromkeys(("float32", "float32-high"), ("mma-bf16x6", "portable"))
+            older["float16"] = "mma-f16", "portable"
             request.getfixturevalue("pretend")(self.device, kernels={**kernels, **older})
 
     def scheduler(self, engines=1, **options):
@@ -55,7 +56,8 @@ class Route(contextlib.ExitStack):
             return
         use = "float64" if np.finfo(dtype).bits == 64 else "float32"
         use += "-high" if (use, precision) == ("float32", "high") else ""
-        *tensor, portable = hardware.devices()[self.device].kernels[use]
+        kernels = hardware.devices()[self.device].kernels
+        *tensor, portable = kernels["float16" if np.dtype(dtype) == "float16" else use]
         expected = tensor if tensor and self.name != "portable" else [portable]
         assert all(x.kernel in expected for x in scheduler.report.engines if x.launches)
 

@@ -1,5 +1,7 @@
 """The kernels that scale by rows, and the guard that decides on the device whether they may run."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numerics import LAYOUTS, assert_within, gaussian, laid_out, widened
@@ -171,7 +173,7 @@ def test_any_shape_layout_stack_or_memory(tensor_cores, dtype):
         return result
 
     with tensor_cores.scheduler() as scheduler:
-        for left, right in zip(LAYOUTS[:4], LAYOUTS[1:], strict=False):
+        for left, right in itertools.pairwise(LAYOUTS[:5]):
             check(scheduler, laid_out(a, left), laid_out(b, right))
         check(scheduler, a[:1], b[:, :1])
         check(scheduler, a[:60].reshape(3, 20, -1), np.stack(np.split(b[:, :27], 3, axis=1)))

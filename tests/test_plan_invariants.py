@@ -12,8 +12,12 @@ from hetmm.planning import planner, tasks
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem, Side, as_slice, divide_under
 
-DTYPES = ("float32", "float64", "complex64", "complex128")
-KERNELS = (("portable",), ("wgmma-bf16x6", "portable"))
+DTYPES = ("float32", "float64", "complex64", "complex128", "int16")
+KERNELS = (
+    ("portable",),
+    ("wgmma-bf16x6", "portable"),
+    ("wgmma-f16x3-guarded", "wgmma-i8x15", "wgmma-i8", "portable"),
+)
 
 
 @st.composite
@@ -130,13 +134,20 @@ def test_leaves_partition_the_product_and_hold_the_tiles(problem, machine):
 
 
 def bytes_of_panel(kernel, problem, items, rows, depth):
-    """Counted from the diagrams in strips.cl and slabs.cl, and not by the planner's formulas."""
+    """Counted from the diagrams in the .cl files, and not by the planner's formulas."""
     reals = 2 if "complex" in problem.dtype else 1
     if kernel == "portable":
         squares = len(range(0, rows * reals, 16)) * len(range(0, depth, 16))
-        return items * squares * 16 * 16 * problem.itemsize // reals
-    slabs = len(range(0, rows * reals, 128)) * len(range(0, depth, 32))
-    return items * slabs * 3 * 128 * 32 * 2
+        return items * squares * 16 * 16 * max(4, problem.itemsize // reals)
+    shelves, sheet = items * len(range(0, rows * reals, 128)), 128 * 64
+    slabs, plane = len(range(0, depth, 32)), 2 * len(range(0, depth, 128))
+    scales_and_witness = 128 * 16 + min(plane, 4) * sheet
+    if kernel == "wgmma-i8x15":
+        reserve = bytes_of_panel("portable", problem, items, rows, depth)
+        return reserve + shelves * (15 * plane * sheet + scales_and_witness)
+    if kernel == "wgmma-f16x3-guarded":
+        return shelves * ((3 + 2) * slabs * sheet + scales_and_witness)
+    return shelves * sheet * (4 * plane if kernel == "wgmma-i8" else 3 * slabs)
 
 
 def buffers_at_once(problem, task, blocking):
@@ -149,13 +160,19 @@ def buffers_at_once(problem, task, blocking):
     tiles = [size * problem.itemsize for size in entries]
     if "complex" in problem.dtype:  # four real products for each entry, besides the entry
         tiles += [4 * size * problem.itemsize // 2 for size in entries]
+    if problem.dtype == "int16":  # summed in 32 bits
+        tiles += [4 * size for size in entries]
+    if blocking.kernel == "wgmma-i8x15":  # the residues of two launches
+        reals, (_, rows, columns) = problem.itemsize // 8, task.tiles[0].shape
+        patches = len(range(0, rows * reals, 128)) * len(range(0, columns * reals, 256))
+        tiles += [items * patches * 128 * 256 * 15] * 2
     panels = [bytes_of_panel(blocking.kernel, problem, *shape) for shape in shapes]
     if blocking.group is None:  # the panels of every step stay, for later tiles
         panels *= len(list(task.steps(blocking.depth)))
     return [*tiles, *panels, max(map(math.prod, shapes)) * problem.itemsize]
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @small
 def test_memory_fits(problem, machine):
     devices = {device.name: device for device in machine.accelerators}

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from machines import gpu, host
+from machines import gpu, host, machine
 
 import hetmm
 from hetmm.engines import hardware
+from hetmm.planning import planner
+from hetmm.planning.shapes import Problem
 from hetmm.profiles import files, lookup
+from hetmm.profiles.kernels import USES, candidates
 from hetmm.profiles.schema import Profile
 from hetmm.scheduler import session_of
 
@@ -151,3 +154,17 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         files.save(Profile("new", ""), path)
     assert files.load(path).name == "old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_profile_from_before_a_kernel_existed_does_not_keep_it_from_running(pocl_pair):
+    stored = files.load(STORED / "profile-1.json")
+    hopper = {use: candidates(90, *kind) for use, kind in USES.items()}
+    measured = stored.devices[0]
+    fields = {"name": measured.name, "driver": measured.driver, "memory_bytes": 80 << 30}
+    fields |= {"kind": "gpu", "max_buffer_bytes": 20 << 30, "shares_host_memory": False}
+    device = dataclasses.replace(hetmm.devices()[pocl_pair[0]], kernels=hopper, **fields)
+    profile, source = lookup.device_profile(device, [stored], files.shipped())
+    assert source == stored.name
+    assert set(map(repr, measured.kernels)) <= set(map(repr, profile.kernels))
+    plan = planner.plan(machine(profile), Problem(32768, 32768, 32768, "float64", 8))
+    assert plan.tiling.blockings[device.name].kernel == "wgmma-i8x15"

@@ -11,6 +11,7 @@ from hetmm.planning.blocking import Blocking, fit_blas, fits
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.shapes import Problem, TileShape, largest_piece, pieces_under
 from hetmm.profiles.kernels import SHEET_ROWS, STRIP, round_up
+from hetmm.profiles.schema import HostProfile
 
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
@@ -122,7 +123,7 @@ def _price(
                 )
         if not priced:
             return None
-        least, blockings[device.name] = min(priced, key=lambda x: cost.together(host, x[:1]))
+        least, blockings[device.name] = min(priced, key=lambda x: _rank(host, x[0]))
         speeds[device.name] = shape.entries * equal.k / least.tile_seconds
     if with_blas:
         if (on_host := _fit_blas(problem, machine, shape, leaf)) is None:
@@ -138,6 +139,11 @@ def _price(
     if with_blas:
         costs.append(cost.beside_devices(host, problem, blockings[BLAS], speeds[BLAS] / total))
     return Tiling(shape, parts, blockings, speeds, cost.together(host, costs), direct)
+
+
+def _rank(host: HostProfile, each: cost.Cost) -> float:
+    """Where the host's copying is the limit, a quicker device still absorbs its jitter better."""
+    return cost.together(host, [each]) + each.seconds
 
 
 def _too_coarse(problem: Problem, blocking: Blocking, share: cost.Share) -> bool:
