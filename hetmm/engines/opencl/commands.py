@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import pyopencl as cl
 
+from hetmm.engines.opencl.clock import tick_seconds
 from hetmm.engines.opencl.kernels.programs import Launch
 from hetmm.engines.opencl.memory import Slot
 from hetmm.engines.protocol import ACTIVITIES, DOWNLOAD, MULTIPLY, PREPARE, Meter
@@ -72,6 +73,7 @@ class Commands:
     def __init__(self, context: cl.Context) -> None:
         self._queues = [profiled_queue(context) for _ in range(3 + LAUNCHES_AT_ONCE)]
         self.up, self.prepare, self.down, *self.multiply = self._queues
+        self._tick_seconds = tick_seconds(self.up)
         self.untimed = [cl.CommandQueue(context) for _ in self._queues]
         """For direct calls."""
         self.unchecked: deque[Command] = deque()
@@ -147,11 +149,12 @@ class Commands:
         if activity == DOWNLOAD or event.get_info(STATUS):  # the host reads only downloads
             wait(event)
         start, stop = event.get_profiling_info(_START), event.get_profiling_info(_END)
+        tick = self._tick_seconds
         if meter.intervals is not None:  # place the device's clock against the host's
-            began = enqueued + (start - event.get_profiling_info(_QUEUED)) * 1e-9
-            meter.intervals.append((began, began + (stop - start) * 1e-9, activity))
+            began = enqueued + (start - event.get_profiling_info(_QUEUED)) * tick
+            meter.intervals.append((began, began + (stop - start) * tick, activity))
         if stop > (busy_until := self._busy_until[activity]):  # two queues' time counts once
-            meter.seconds[activity] += (stop - max(start, busy_until)) * 1e-9
+            meter.seconds[activity] += (stop - max(start, busy_until)) * tick
             self._busy_until[activity] = stop
         if kernel:
             meter.launches[kernel] = meter.launches.get(kernel, 0) + 1

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import statistics
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from itertools import product
 
 import numpy as np
 import pyopencl as cl
 
+from hetmm.engines.opencl.clock import tick_seconds
 from hetmm.engines.opencl.commands import faults, wait
 from hetmm.engines.opencl.kernels.building import REPORTED_SHARED_KIB, build
 from hetmm.engines.opencl.kernels.guarded import Guarded
@@ -28,6 +30,8 @@ _CHECKED_PRODUCTS = (
 )
 _TOLERANCE = 12
 """In units of eps·|A||B|. Losing a third slice costs up to 64."""
+
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
 
 _TRIAL_SIZE = 2048  # enough work-groups to fill a large GPU
 _WORTHWHILE = 0.9  # of the fallback's time: near a tie, the choice should not flip
@@ -109,12 +113,17 @@ def measure(
         panel = _prepared(queue, kernel, blocks, layout)
         tile = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, n * n * blocks.itemsize)
         each = kernel.multiply(panel, panel, Target(tile, scratch=scratch(queue, kernel, 1, n, n)))
+        tick, start = tick_seconds(queue), time.perf_counter()
         events = run(queue, each * launches)
+        on_host = (time.perf_counter() - start) / launches
         if isinstance(kernel, Guarded):
             kernel.refusals(queue)
         spans = zip(events[:: len(each)], events[len(each) - 1 :: len(each)], strict=True)
-        times = [last.profile.end - first.profile.start for first, last in spans]
-    return 1e-9 * max(statistics.median_low(times[-max(2, launches // 4) :]), 1)
+        times = [
+            last.get_profiling_info(_END) - first.get_profiling_info(_START)
+            for first, last in spans
+        ]
+    return float(tick * statistics.median_low(times[-max(2, launches // 4) :])) or on_host
 
 
 def scratch(
