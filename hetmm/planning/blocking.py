@@ -31,6 +31,9 @@ INTEGER_SCRATCH_BYTES = 16
 
 _LARGEST_BLOCK_BYTES = 128 << 20
 _LONGEST_LAUNCH_SECONDS = 0.05  # keeps a display responsive, and Ctrl-C prompt
+# At the portable kernel's rate, which is the worst that a guard can send blocks to. Windows resets
+# a display's card after 2 s, and two launches may share it.
+_WATCHDOG_SECONDS = 0.5
 _MOST_SPARE_TILES = 11
 _GROUP_SHARES = (0.65, 0.55, 0.45, 0.3, 0.0)  # of the memory, in the order tried
 
@@ -207,10 +210,14 @@ def _steps(
     """The lengths of step that the device's buffers and the launch time allow, longest first."""
     shape, inner = deepest.shape, deepest.depth
     entries = shape.entries
-    if problem.left.steady or problem.right.steady:
+    if steady := problem.left.steady or problem.right.steady:
         entries = shape.count * max(shape.rows, shape.columns) ** 2
     tile_seconds = entries * problem.flops_per_term / kernel.rates[-1].flops_per_second
     longest = _LONGEST_LAUNCH_SECONDS * (5 if problem.fewest_launches else 1)
+    slowest = engine.kernels(problem)[-1].rates[-1].flops_per_second
+    safe_depth = _WATCHDOG_SECONDS * slowest / (entries * problem.flops_per_term)
+    if safe_depth < min(inner, 128) and entries > 128**2 and not steady:
+        return  # smaller tiles serve better than such short steps
     row = KERNELS[kernel.name]
     limit, last = row.longest_step, 0
     # A kernel that rebuilds its tile after each step needs long ones.
@@ -220,6 +227,8 @@ def _steps(
         depth = largest_piece(inner, pieces_under(inner, limit + limit // 16))
         limit //= 2
         if depth == last or (depth > 128 and depth * tile_seconds > longest):
+            continue
+        if depth > safe_depth and limit >= STRIP:  # the shortest step is always allowed
             continue
         blocking, last = replace(deepest, depth=depth), depth
         sizes = footprint(problem, blocking)
