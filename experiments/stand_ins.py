@@ -76,8 +76,8 @@ class StandIn:
 
     kind = "stand-in"
 
-    def __init__(self, name: str, case: Case, index: int) -> None:
-        self.name = name
+    def __init__(self, name: str, case: Case, index: int, profile: DeviceProfile) -> None:
+        self.name, self.profile = name, profile
         self._speeds = case.speeds[index], case.later_speeds[index]
         self._change_seconds = UNIT_SECONDS / sum(case.speeds) / 2
 
@@ -157,8 +157,8 @@ def _multiply(case: Case, a: np.ndarray, b: np.ndarray) -> hetmm.Report:
     devices = [_device(index) for index in range(len(case.speeds))]
     profiles = tuple(map(_device_profile, devices, case.believed))
 
-    def open_engine(name: str, device: hetmm.Device, *_: object) -> StandIn:
-        return StandIn(name, case, device.index)
+    def open_engine(name: str, device: hetmm.Device, profile: DeviceProfile, *_: object) -> StandIn:
+        return StandIn(name, case, device.index, profile)
 
     options: dict[str, Any] = {"profile": Profile("stand-ins", "made up", devices=profiles)}
     with (

@@ -22,7 +22,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hetmm  # noqa: E402
 from hetmm.engines import hardware  # noqa: E402
-from hetmm.engines.opencl import pinned, transfers  # noqa: E402
+from hetmm.engines.opencl import pinned, timers, transfers  # noqa: E402
+
+# Plans must not vary with the machine's load, so devices keep their estimates unless a test asks.
+BRIEF_SECONDS, timers.BRIEF_SECONDS = timers.BRIEF_SECONDS, 0
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -62,6 +65,13 @@ def pretend(monkeypatch):
         monkeypatch.setattr(hardware, "devices", lambda: list(devices))
 
     return change
+
+
+@pytest.fixture
+def timed_start(monkeypatch):
+    """Devices are timed as they start, as in a new process."""
+    monkeypatch.setattr(timers, "BRIEF_SECONDS", BRIEF_SECONDS)
+    monkeypatch.setattr(timers, "_found", {})
 
 
 @pytest.fixture

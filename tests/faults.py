@@ -48,7 +48,6 @@ class Saboteur:
 
         monkeypatch.setattr(cl, "enqueue_nd_range_kernel", unreliable_launch)
         monkeypatch.setattr(trials, "self_check", undisturbed_check)
-        monkeypatch.setattr(trials, "outruns", lambda *_: True)
 
     def arm(self, step, turns, status=DEATH):
         """Fail those turns of a step, counted from 0 and from now."""

@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from hetmm.engines.opencl.kernels import building, programs, trials
+from hetmm.engines.opencl import timers
+from hetmm.engines.opencl.kernels import building, programs
 from hetmm.profiles.kernels import USES, candidates
 
 CAPABILITY = 80
@@ -14,7 +15,7 @@ _FILES = dict(zip(_parts[::2], _parts[1::2], strict=True))
 
 
 def install(monkeypatch):
-    """From now on the `mma-*` kernels build on any device, and no trial finds them too slow."""
+    """From now on the `mma-*` kernels build on any device, and no timing finds them too slow."""
     text_of = programs._text_of
     monkeypatch.setattr(programs, "_text_of", lambda file: _FILES.get(file) or text_of(file))
     monkeypatch.setattr(building, "capability", lambda device: CAPABILITY)
@@ -23,4 +24,4 @@ def install(monkeypatch):
 
 def trust_the_planner(monkeypatch):
     """A planned kernel runs even if it is slower than the next."""
-    monkeypatch.setattr(trials, "outruns", lambda *_: True)
+    monkeypatch.setattr(timers, "BRIEF_SECONDS", 0)

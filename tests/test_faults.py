@@ -159,8 +159,8 @@ def test_a_device_with_less_memory_than_it_claims_gets_smaller_blocks(
             refusals.append(size_bytes)
             raise cl.MemoryError("the card is full")
 
-    for trial in "self_check", "outruns":  # they are outside the limit
-        monkeypatch.setattr(f"hetmm.engines.opencl.kernels.trials.{trial}", lambda *_: True)
+    # The self-check is outside the limit.
+    monkeypatch.setattr("hetmm.engines.opencl.kernels.trials.self_check", lambda *_: None)
     watch_buffers(monkeypatch, refuse_if_full)
     gc.disable()
     try:

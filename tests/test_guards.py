@@ -25,7 +25,6 @@ def guarded(each_link, pretend, monkeypatch):
         return kernel
 
     monkeypatch.setattr(trials, "build", in_disguise)
-    monkeypatch.setattr(trials, "outruns", lambda *_: True)
     pretend(each_link, kernels={"float32": (FAST, "portable")})
     return each_link
 

@@ -33,12 +33,13 @@ def card(pocl_pair):
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("profile-*.json")), ids=lambda path: path.name)
-def test_every_released_format_opens_whole(path):
+def test_every_released_format_opens_whole(path, tmp_path):
     stored = json.loads(path.read_text())
-    assert stored.pop("format_version") == 1
+    assert stored["format_version"] == 1
     for vendor in stored["vendors"]:
         vendor.setdefault("architecture", "")
-    assert json.loads(json.dumps(dataclasses.asdict(files.load(path)))) == stored
+    files.save(files.load(path), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == stored
     assert hetmm.Scheduler(profile=path).plan(5000, 5000, 5000).leaves[0].strategy == "single"
 
 

@@ -100,18 +100,6 @@ def test_a_flawed_tensor_kernel_gives_way_to_the_portable_one(tensor_device, spo
         assert [engine.kernel for engine in scheduler.report.engines] == [PORTABLE]
 
 
-@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, MMA_BF16X6), (2.0, PORTABLE)])
-def test_a_sound_tensor_kernel_runs_only_if_it_is_faster(
-    tensor_device, spoil, monkeypatch, seconds, chosen
-):
-    spoil(MMA_BF16X6, Impostor)
-    timings = {MMA_BF16X6: seconds, PORTABLE: 1.0}
-    monkeypatch.setattr(trials, "measure", lambda queue, kernel, *_, **__: timings[kernel.name])
-    with hetmm.Scheduler([tensor_device], use_cpu=False) as scheduler:
-        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
-        assert [engine.kernel for engine in scheduler.report.engines] == [chosen]
-
-
 def test_warming_a_broken_device_warns_in_place_of_the_first_product(device, spoil):
     spoil(PORTABLE, Forgetful)
     with hetmm.Scheduler([device], k0=0) as scheduler:

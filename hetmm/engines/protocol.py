@@ -11,6 +11,7 @@ import numpy as np
 from hetmm.operands.call import Product
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane, Task
+from hetmm.profiles.schema import DeviceProfile
 
 ACTIVITIES = ("pack", "upload", "prepare", "multiply", "download", "unpack")
 PACK, UPLOAD, PREPARE, MULTIPLY, DOWNLOAD, UNPACK = ACTIVITIES
@@ -95,8 +96,18 @@ class Engine(Protocol):
     name: str
     kind: str
 
+    @property
+    def profile(self) -> DeviceProfile:
+        """The one that it was opened with, until `warm` or `run` measures what that only estimates.
+
+        It is then a new object. Any thread may read it.
+        """
+
     def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
-        """Pay for start-up now. Returns the kernel that will run when `kernel` is planned."""
+        """Pay for start-up now. Returns the kernel that will run when `kernel` is planned.
+
+        It builds and times only that kernel and those that it falls back on, each once.
+        """
 
     def is_warm(self, work: Work) -> bool:
         """Whether `run` would have nothing to start or to compile."""

@@ -18,6 +18,7 @@ from hetmm import resources
 from hetmm.profiles.kernels import KERNELS, USES
 from hetmm.profiles.schema import FORMAT_VERSION, Profile, Rate
 
+_UNSTORED = "estimated"
 _MAY_BE_ZERO = ("k0", "k1", "parameters")
 _CHOICES = {
     "kind": ("gpu", "cpu", "accelerator"),
@@ -85,7 +86,10 @@ def load(path: Path) -> Profile:
 
 def save(profile: Profile, path: Path) -> None:
     """Write by atomic rename, so that a failure leaves an older file as it was."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(profile)}, indent=1)
+    fields = dataclasses.asdict(
+        profile, dict_factory=lambda pairs: {key: x for key, x in pairs if key != _UNSTORED}
+    )
+    text = json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -130,7 +134,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
 def _decode_record(kind: Any, value: Any, where: str) -> Any:
     _expect(isinstance(value, dict), where, "an object", value)
     prefix, hints = f"{where}." if where else "", _hints(kind)
-    for name in value.keys() - hints.keys():
+    for name in value.keys() - (hints.keys() - {_UNSTORED}):
         raise ValueError(f"{prefix}{name} is not a known field")
     for field in dataclasses.fields(kind):
         required = field.default is field.default_factory is dataclasses.MISSING

@@ -9,6 +9,7 @@ from dataclasses import replace
 from hetmm.errors import warn_caller
 from hetmm.profiles.architectures import identify
 from hetmm.profiles.kernels import KERNELS, PORTABLE, USES, sums_of
+from hetmm.profiles.rates import scaled
 from hetmm.profiles.schema import (
     Device,
     DeviceProfile,
@@ -46,10 +47,7 @@ def host_profile(
 
 
 def _scaled(host: HostProfile, factor: float) -> HostProfile:
-    def scale(rates: tuple[Rate, ...]) -> tuple[Rate, ...]:
-        return tuple(Rate(rate.size, rate.flops_per_second * factor) for rate in rates)
-
-    single, double = scale(host.float32_blas), scale(host.float64_blas)
+    single, double = scaled(host.float32_blas, factor), scaled(host.float64_blas, factor)
     return replace(host, float32_blas=single, float64_blas=double)
 
 
@@ -58,7 +56,7 @@ def device_profile(
 ) -> tuple[DeviceProfile, str]:
     """The device's profile, and the name of its source. `trusted` are the user's, best first."""
     vendor, source = _vendor_profile(device, shipped)
-    link, known = vendor.link, dict[tuple[str, str], KernelProfile]()
+    link, known = replace(vendor.link, estimated=True), dict[tuple[str, str], KernelProfile]()
     found = (
         (x, each) for x in (*trusted, *shipped) for each in x.devices if each.name == device.name
     )
@@ -83,6 +81,34 @@ def device_profile(
         device.driver,
     )
     return described, source
+
+
+def with_measured(profile: DeviceProfile, measured: KernelProfile) -> DeviceProfile:
+    """With that entry in place of its namesake, and the estimates that rested on it corrected."""
+    key = measured.name, measured.dtype
+    old = next(x for x in profile.kernels if (x.name, x.dtype) == key)
+    factor = measured.rates[-1].flops_per_second / old.rates[-1].flops_per_second
+
+    def corrected(kernel: KernelProfile) -> KernelProfile:
+        basis = _basis(kernel.name, kernel.dtype)
+        if kernel is old:
+            return measured
+        if kernel.estimated and key == (PORTABLE, "float32" if basis in _INTEGER_RATES else basis):
+            return replace(kernel, rates=scaled(kernel.rates, factor))
+        return kernel
+
+    return replace(profile, kernels=tuple(map(corrected, profile.kernels)))
+
+
+def taken_as_measured(profile: DeviceProfile) -> DeviceProfile:
+    """An engine with this profile chooses its kernels by it alone, alike in every process."""
+    kernels = tuple(replace(kernel, estimated=False) for kernel in profile.kernels)
+    return replace(profile, link=replace(profile.link, estimated=False), kernels=kernels)
+
+
+def _basis(name: str, dtype: str) -> str:
+    """The type of the portable kernel from whose rate a kernel's is estimated."""
+    return dtype if KERNELS[name].format.name == "strips" else "float32"
 
 
 def _vendor_profile(device: Device, shipped: Sequence[Profile]) -> tuple[VendorProfile, str]:
@@ -118,8 +144,8 @@ def _kernels(
     for use, (wanted, _) in USES.items():
         for row in (KERNELS[name] for name in reversed(device.kernels.get(use, ()))):
             dtype = wanted if wanted in row.dtypes else sums_of(wanted)
-            top = row.gain * portable_rate(dtype if row.format.name == "strips" else "float32")
+            top = row.gain * portable_rate(_basis(row.name, dtype))
             rates = Rate(full_size // 4, top / 4), Rate(full_size, top)
-            estimate = KernelProfile(row.name, dtype, rates, row.precision)
+            estimate = KernelProfile(row.name, dtype, rates, row.precision, estimated=True)
             kernels[row.name, dtype] = known.get((row.name, dtype), estimate)
     return tuple(kernels.values())

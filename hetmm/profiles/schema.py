@@ -86,6 +86,8 @@ class KernelProfile:
     rates: tuple[Rate, ...]
     precision: str = "highest"
     parameters: Mapping[str, int] = field(default_factory=dict)
+    estimated: bool = False
+    """Nobody has timed it on this device, so its engine will. Files do not hold this."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Link:
     """The host's time for each launch or transfer."""
     startup_seconds: float
     """Paid once a process: imports, the context, builds from warm caches and self-checks."""
+    estimated: bool = False
+    """As for a kernel, of the two rates."""
 
 
 @dataclass(frozen=True)

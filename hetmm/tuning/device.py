@@ -12,6 +12,7 @@ from hetmm.engines.opencl.timers import DeviceTimers
 from hetmm.errors import EngineFault, warn_caller
 from hetmm.profiles import files, lookup
 from hetmm.profiles.kernels import PORTABLE, sums_of
+from hetmm.profiles.rates import rounded
 from hetmm.profiles.schema import Device, DeviceProfile, KernelProfile, Rate
 from hetmm.tuning import timing
 
@@ -19,7 +20,6 @@ _SIZES = (128, 256, 512, 1024, 2048, 4096)
 _LONGEST_LAUNCH_SECONDS = 0.3
 _SUSTAINED_SECONDS, _MOST_LAUNCHES = 0.6, 2000
 _CLEAR_WIN = 0.97  # of the best time so far: less is noise
-_NO_COPY_BYTES_PER_SECOND = 1e12  # mapping shared memory moves nothing
 
 
 def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> DeviceProfile:
@@ -36,11 +36,7 @@ def measure(device: Device, seconds: float, announce: Callable[[str], None]) -> 
             if kernel.name == PORTABLE:
                 raise
             warn_caller(f"{kernel.name} is left out: {fault}")
-    up = down = _NO_COPY_BYTES_PER_SECOND
-    if not device.shares_host_memory:
-        up, down = map(timing.rounded, timers.link_bytes_per_second())
-    link = replace(estimate.link, upload_bytes_per_second=up, download_bytes_per_second=down)
-    return replace(estimate, link=link, kernels=tuple(kernels))
+    return replace(estimate, link=timers.link(estimate.link), kernels=tuple(kernels))
 
 
 def _is_searched(kernel: KernelProfile) -> bool:
@@ -62,9 +58,9 @@ def _measure_kernel(
     # A long product is many launches, so no size is credited with more than the device sustains.
     n, flops = rates[-1].size, 2 * rates[-1].size ** 3
     launches = int(_SUSTAINED_SECONDS * rates[-1].flops_per_second / flops)
-    sustained = timing.rounded(flops / timer(n, min(max(launches, 2), _MOST_LAUNCHES)))
+    sustained = rounded(flops / timer(n, min(max(launches, 2), _MOST_LAUNCHES)))
     rates = tuple(Rate(rate.size, min(rate.flops_per_second, sustained)) for rate in rates)
-    return replace(kernel, rates=rates, parameters=parameters)
+    return replace(kernel, rates=rates, parameters=parameters, estimated=False)
 
 
 def _search(timers: DeviceTimers, dtype: np.dtype, n: int, deadline: float) -> dict[str, int]:

@@ -9,6 +9,7 @@ import numpy as np
 from hetmm.errors import warn_caller
 from hetmm.host import processor
 from hetmm.host.copier import Helpers
+from hetmm.profiles.rates import rounded
 from hetmm.profiles.schema import HostProfile, Rate
 from hetmm.tuning import timing
 
@@ -26,7 +27,7 @@ def measure(seconds: float) -> HostProfile:
     start, worked = perf_counter(), thread_time()
     single, double = (
         tuple(
-            Rate(rate.size, timing.rounded(rate.flops_per_second * scale))
+            Rate(rate.size, rounded(rate.flops_per_second * scale))
             for rate in _blas_rates(np.dtype(dtype), seconds / 8)
         )
         for dtype in (np.float32, np.float64)
@@ -62,7 +63,7 @@ def _packing_bytes_per_second(seconds: float) -> float:
         channel.settle()
 
     try:
-        return timing.rounded(source.nbytes / timing.median_seconds(pack, seconds))
+        return rounded(source.nbytes / timing.median_seconds(pack, seconds))
     finally:
         channel.settle(skip=True)
         helpers.close()

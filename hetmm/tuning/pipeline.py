@@ -16,6 +16,7 @@ import numpy as np
 import hetmm
 from hetmm.planning import cost
 from hetmm.planning.plan import Plan
+from hetmm.profiles.rates import rounded
 from hetmm.profiles.schema import Device, DeviceProfile, HostProfile, Link, Profile
 from hetmm.tuning import timing
 
@@ -50,15 +51,15 @@ def fit(
         return sum(math.log(_predict(plan, *pair) / seconds) ** 2 for plan, seconds in runs)
 
     hosts = [
-        replace(host, packing_bytes_per_second=timing.rounded(host.packing_bytes_per_second * x))
+        replace(host, packing_bytes_per_second=rounded(host.packing_bytes_per_second * x))
         for x in np.linspace(1.4, 0.5, 13)
     ]
     links = [
-        replace(profile.link, call_seconds=timing.rounded(x), launch_seconds=timing.rounded(y))
+        replace(profile.link, call_seconds=rounded(x), launch_seconds=rounded(y))
         for x, y in itertools.product(np.geomspace(2e-5, 1e-2, 26), np.geomspace(5e-6, 1e-3, 26))
     ]
     host, link = min(itertools.product(hosts, links), key=misfit)
-    startup = timing.rounded(_startup_seconds(device) or link.startup_seconds)
+    startup = rounded(_startup_seconds(device) or link.startup_seconds)
     return host, replace(profile, link=replace(link, startup_seconds=startup))
 
 

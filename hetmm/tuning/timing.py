@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from hetmm import units
+from hetmm.profiles.rates import at_doubling_sizes
 from hetmm.profiles.schema import Rate
 
 _ATTEMPTS = 3
@@ -41,7 +42,7 @@ def rates(
     for attempt in range(_ATTEMPTS):
         if attempt:
             time.sleep(_PAUSE_SECONDS)
-        measured = _rates(seconds_at, sizes, longest_seconds)
+        measured = at_doubling_sizes(seconds_at, sizes, longest_seconds)
         if not (collapse := _collapse(measured, last_dip)):
             return measured
     raise ValueError(
@@ -61,20 +62,3 @@ def _collapse(measured: Sequence[Rate], last_dip: float) -> str | None:
             )
         best = max(best, rate, key=lambda x: x.flops_per_second)
     return None
-
-
-def _rates(
-    seconds_at: Callable[[int], float], sizes: Sequence[int], longest_seconds: float
-) -> tuple[Rate, ...]:
-    measured = []
-    for n in sizes:
-        seconds = seconds_at(n)
-        measured.append(Rate(n, rounded(2 * n**3 / seconds)))
-        if 8 * seconds > longest_seconds:
-            break
-    return tuple(measured)
-
-
-def rounded(value: float) -> float:
-    """To three digits, which is more than a timing holds."""
-    return float(f"{value:.3g}")

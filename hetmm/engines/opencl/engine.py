@@ -45,6 +45,10 @@ class OpenCLEngine:
         self._methods = Methods(device, profile)
         self._state: _State | None = None
 
+    @property
+    def profile(self) -> DeviceProfile:
+        return self._methods.profile
+
     def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         with faults():
             self._sound_state()

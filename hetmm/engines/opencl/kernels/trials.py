@@ -18,7 +18,7 @@ from hetmm.engines.opencl.kernels.building import REPORTED_SHARED_KIB, build
 from hetmm.engines.opencl.kernels.guarded import Guarded
 from hetmm.engines.opencl.kernels.multiply import Kernel, Layout, Panel, Target
 from hetmm.engines.opencl.kernels.programs import Launch
-from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.errors import EngineFault
 from hetmm.profiles.kernels import Extent
 
 # The first product spans several work-groups each way and goes round the deepest pipeline. The
@@ -33,8 +33,7 @@ _TOLERANCE = 12
 
 _START, _END = cl.profiling_info.START, cl.profiling_info.END
 
-_TRIAL_SIZE = 2048  # enough work-groups to fill a large GPU
-_WORTHWHILE = 0.9  # of the fallback's time: near a tie, the choice should not flip
+_NOISE_ENTRIES = 16381  # a prime, so that the rows of a timed block differ
 
 # CPU devices share one compiler, one cache of loaded code and the cores, so they start in turn.
 _CPU_COMPILER = threading.Lock()
@@ -64,16 +63,6 @@ def checked(
     return kernel
 
 
-def outruns(queue: cl.CommandQueue, kernel: Kernel, rival: Kernel) -> bool:
-    """With no memory to spare for a trial, the planner's choice stands."""
-    depth = max(_TRIAL_SIZE, 4 * kernel.row.launch_terms)
-    try:
-        slow, fast = (measure(queue, each, _TRIAL_SIZE, depth=depth) for each in (rival, kernel))
-    except OutOfMemory:
-        return True
-    return fast < _WORTHWHILE * slow
-
-
 def self_check(queue: cl.CommandQueue, kernel: Kernel) -> None:
     """Raise `EngineFault` unless the kernel gets a few small, awkward products right."""
     random, failed = np.random.default_rng(0), f"kernel {kernel.name} failed its self-check"
@@ -100,18 +89,15 @@ def self_check(queue: cl.CommandQueue, kernel: Kernel) -> None:
             )
 
 
-def measure(
-    queue: cl.CommandQueue, kernel: Kernel, n: int, launches: int = 2, depth: int | None = None
-) -> float:
-    """The seconds of the last of some n × n × depth multiplies. The queue must have profiling on.
+def measure(queue: cl.CommandQueue, kernel: Kernel, n: int, launches: int = 2) -> float:
+    """The seconds of the last of some n³ multiplies. The queue must have profiling on.
 
     A card that is limited by power shows its lasting rate only after many launches.
     """
-    layout = Layout(1, n, depth or n, rows_first=True)
-    blocks = _random_blocks(np.random.default_rng(0), layout, kernel, whole_bits=8)
+    noise = _random_blocks(np.random.default_rng(0), Layout(1, 1, _NOISE_ENTRIES, True), kernel, 8)
     with faults():
-        panel = _prepared(queue, kernel, blocks, layout)
-        tile = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, n * n * blocks.itemsize)
+        tile = _filled(queue, noise.ravel(), n * n)  # it is the block first
+        panel = _panel(queue, kernel, tile, Layout(1, n, n, rows_first=True), noise)
         each = kernel.multiply(panel, panel, Target(tile, scratch=scratch(queue, kernel, 1, n, n)))
         tick, start = tick_seconds(queue), time.perf_counter()
         events = run(queue, each * launches)
@@ -124,6 +110,12 @@ def measure(
             for first, last in spans
         ]
     return float(tick * statistics.median_low(times[-max(2, launches // 4) :])) or on_host
+
+
+def measuring_bytes(kernel: Kernel, n: int) -> int:
+    """What `measure` takes of the device's memory."""
+    row, real_bytes = kernel.row, kernel.real.itemsize
+    return n * n * real_bytes + row.panel_bytes(real_bytes, n, n) + row.scratch_bytes(n, n)
 
 
 def scratch(
@@ -149,8 +141,25 @@ def _random_blocks(
 def _prepared(queue: cl.CommandQueue, kernel: Kernel, blocks: np.ndarray, layout: Layout) -> Panel:
     stored = np.ascontiguousarray(blocks if layout.rows_first else blocks.swapaxes(1, 2))
     upload = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=stored)
+    return _panel(queue, kernel, upload, layout, blocks)
+
+
+def _filled(queue: cl.CommandQueue, pattern: np.ndarray, entries: int) -> cl.Buffer:
+    """The device repeats the pattern, in far less time than the host would take to make it all."""
+    pattern, size = pattern[:entries], entries * pattern.itemsize
+    buffer, done = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size), pattern.nbytes
+    cl.enqueue_copy(queue, buffer, pattern)
+    while done < size:
+        cl.enqueue_copy(queue, buffer, buffer, byte_count=min(done, size - done), dst_offset=done)
+        done *= 2
+    return buffer
+
+
+def _panel(
+    queue: cl.CommandQueue, kernel: Kernel, upload: cl.Buffer, layout: Layout, values: np.ndarray
+) -> Panel:
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, kernel.panel_bytes(layout))
-    largest = max(blocks.max(), ~blocks.min()) if blocks.dtype.kind == "i" else 1.0
+    largest = max(values.max(), ~values.min()) if values.dtype.kind == "i" else 1.0
     panel = Panel(buffer, layout, kernel.guard.shift(Extent(0.5, float(largest))) or 0)
     run(queue, kernel.prepare(upload, panel))
     return panel
