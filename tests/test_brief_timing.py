@@ -205,3 +205,10 @@ def test_a_stored_shape_that_does_not_suit_keeps_the_device(device, monkeypatch)
             np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
         assert launches(scheduler)
         assert engine_of(scheduler).profile.kernels[0].rates[-1].size == 64
+
+
+def test_a_deterministic_scheduler_times_nothing(device, monkeypatch):
+    monkeypatch.setattr(trials, "measure", lambda *_: pytest.fail("it was timed"))
+    with hetmm.Scheduler([device], use_cpu=False, deterministic=True) as scheduler:
+        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        assert launches(scheduler)

@@ -95,6 +95,7 @@ class Inventory:
         uses = self.allotment.engines if self.allotment else own
         for name, device in self.devices.items():
             profile, source = lookup.device_profile(device, self._trusted, files.shipped())
+            profile = lookup.taken_as_measured(profile) if self._options.deterministic else profile
             share = replace(profile, memory_bytes=profile.memory_bytes // uses[device.index])
             accelerators.append(self._accelerator(name, share, device.index))
             sources.append(source)
