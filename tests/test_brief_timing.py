@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pyopencl as cl
 import pytest
+import stand_ins
 from support import launches, whole_numbers
 
 import hetmm
@@ -212,3 +213,14 @@ def test_a_deterministic_scheduler_times_nothing(device, monkeypatch):
     with hetmm.Scheduler([device], use_cpu=False, deterministic=True) as scheduler:
         np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
         assert launches(scheduler)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("float64", "mma-i8x15"), ("int32", "mma-i8")])
+def test_kernels_of_several_launches_are_timed(pocl_pair, monkeypatch, dtype, name):
+    stand_ins.install(monkeypatch)
+    monkeypatch.setattr(timers, "BRIEF_SECONDS", 1e-9)  # one size
+    device = dataclasses.replace(hardware.devices()[pocl_pair[0]], kernels=stand_ins.KERNELS)
+    methods, warnings = Methods(device, lookup.device_profile(device, (), ())[0]), []
+    methods.get(dtype, name, 0, warnings)
+    timed = {x.name for x in methods.profile.kernels if x.dtype == dtype and not x.estimated}
+    assert (timed, warnings) == (set(stand_ins.KERNELS[dtype]), [])
