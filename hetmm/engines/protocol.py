@@ -27,6 +27,7 @@ class Meter:
     def __init__(self, name: str, kind: str, tracing: bool) -> None:
         self.name, self.kind = name, kind
         self.flops = self.bytes_to_device = self.bytes_from_device = self.peak_bytes = 0
+        self.bytes_packed = 0
         self.launches: dict[str, int] = {}
         """By kernel."""
         self.seconds = dict.fromkeys(ACTIVITIES, 0.0)

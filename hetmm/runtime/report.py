@@ -29,6 +29,8 @@ class EngineReport:
     """The host's copying, in both directions. The three times overlap one another."""
     transfer_seconds: float = 0.0
     compute_seconds: float = 0.0
+    bytes_packed: int = 0
+    """Of the operands, copied by the host. A block that engines share counts for one of them."""
 
 
 @dataclass(frozen=True)
@@ -102,4 +104,5 @@ def _read(meter: Meter) -> EngineReport:
         seconds[PACK] + seconds[UNPACK],
         seconds[UPLOAD] + seconds[DOWNLOAD],
         seconds[PREPARE] + seconds[MULTIPLY],
+        meter.bytes_packed,
     )

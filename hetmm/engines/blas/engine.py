@@ -118,12 +118,14 @@ def _block(
     """A block that BLAS can take, or with no `dtype` any; and the scratch memory that it holds."""
     block = source.view(items, rows, step)
     if block is not None and (dtype is None or suits_blas(block, dtype)):
+        meter.bytes_packed += block.nbytes if dtype is None else 0  # integers become floats
         return block, 0
     start = time.perf_counter()
     block = source.read(items, rows, step)
     if dtype is not None and not suits_blas(block, dtype):
         block = _dense(block, dtype)
     meter.spent(PACK, start)
+    meter.bytes_packed += block.nbytes
     return block, block.nbytes
 
 

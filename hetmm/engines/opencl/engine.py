@@ -15,7 +15,7 @@ from hetmm.engines.opencl.methods import Method, Methods
 from hetmm.engines.opencl.pipeline import Pipeline
 from hetmm.engines.opencl.script import Scripts
 from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
-from hetmm.engines.protocol import PACK, Meter, Work
+from hetmm.engines.protocol import Meter, Work
 from hetmm.host.copier import Channel
 from hetmm.profiles.schema import Device, DeviceProfile
 
@@ -103,7 +103,8 @@ class OpenCLEngine:
         Pipeline(work, script, self._device.kind == "cpu", commands, transfers).run()
 
         call, signature = None, work.products[0].signature
-        wanted = signature and work.lane.direct and work.meter.seconds[PACK]  # 0 if it was pinned
+        all_packed = work.meter.bytes_packed == work.meter.bytes_to_device  # none was pinned
+        wanted = signature and work.lane.direct and all_packed
         if wanted and repeated and DirectCall.suits(repeated):
             call = DirectCall(repeated, work.meter, commands.untimed, transfers)
         if transfers.ring_bytes != ring_bytes:  # the others hold the old rings

@@ -147,6 +147,7 @@ class Transfers:
                 return False
             upload.began = time.perf_counter()
             upload.job = self._packing.start_packing(upload.staged, upload.piece)
+            self._commands.meter.bytes_packed += upload.staged.nbytes
         self.packing.append(self.unpacked.popleft())
         return True
 
@@ -298,6 +299,7 @@ class MappedTransfers(Transfers):
         start = time.perf_counter()
         extent = self._packing.extent(self._packing.start_packing(mapped, upload.piece))
         commands.meter.spent(PACK, start)
+        commands.meter.bytes_packed += mapped.nbytes
         commands.enqueued(UPLOAD, commands.up, _unmap(commands.up, mapped), (), slot)
         self.unpacked.remove(upload)
         return extent
