@@ -61,6 +61,8 @@ class Work(Protocol):
 
     products: Sequence[Product]
     """By the tiles' `part`."""
+    job: object
+    """The same object for engines that run together, and for no other run."""
     lane: Lane
     meter: Meter
     fixed: bool

@@ -31,6 +31,8 @@ class Accelerator:
     profile: DeviceProfile
     memory_bytes: int
     """What it may allocate."""
+    pinning: str = ""
+    """Engines with the same one, if it is not empty, can upload from the same pinned memory."""
 
     def with_kernels(self, *names: str) -> Accelerator:
         kernels = tuple(kernel for kernel in self.profile.kernels if kernel.name in names)

@@ -45,3 +45,11 @@ def identify(vendor: str, name: str) -> tuple[str, str]:
 
 def _first_match(patterns: dict[str, str], text: str) -> str:
     return next((key for key, x in patterns.items() if re.search(x, text, re.IGNORECASE)), "")
+
+
+def pinning_of(platform: str, index: int) -> str:
+    """Equal for two devices only if memory pinned for one serves the other at full speed.
+
+    NVIDIA's driver pins for all its contexts. No other is known to.
+    """
+    return "NVIDIA" if "NVIDIA" in platform else f"device {index}"

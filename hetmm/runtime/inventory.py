@@ -20,6 +20,7 @@ from hetmm.planning.machine import (
     usable_bytes,
 )
 from hetmm.profiles import files, lookup
+from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import PORTABLE
 from hetmm.profiles.schema import Device, DeviceProfile, Profile
 from hetmm.runtime.options import Options
@@ -97,7 +98,7 @@ class Inventory:
             profile, source = lookup.device_profile(device, self._trusted, files.shipped())
             profile = lookup.taken_as_measured(profile) if self._options.deterministic else profile
             share = replace(profile, memory_bytes=profile.memory_bytes // uses[device.index])
-            accelerators.append(self._accelerator(name, share, device.index))
+            accelerators.append(self._accelerator(name, share, device.index, device.platform))
             sources.append(source)
         name = " + ".join(dict.fromkeys(sources))
         return replace(self.host_only, profile_name=name, accelerators=tuple(accelerators))
@@ -111,7 +112,7 @@ class Inventory:
         listed = [(i, device) for i, device in enumerate(named.devices) if device.kind != "cpu"]
         names = _distinct([device.name for _, device in listed])
         engines = tuple(
-            self._accelerator(name, device, index)
+            self._accelerator(name, device, index, platform=device.name)
             for name, (index, device) in zip(names, listed, strict=True)
         )
         host = named.host or self.host_only.host
@@ -121,8 +122,12 @@ class Inventory:
     def _trusted(self) -> Sequence[Profile]:
         return [self._options.profile] if self._options.profile else files.users_own()
 
-    def _accelerator(self, name: str, profile: DeviceProfile, index: int) -> Accelerator:
-        engine = Accelerator(name, profile, usable_bytes(profile, self._options.limit_for(index)))
+    def _accelerator(
+        self, name: str, profile: DeviceProfile, index: int, platform: str
+    ) -> Accelerator:
+        memory_bytes = usable_bytes(profile, self._options.limit_for(index))
+        pinning = "" if profile.shares_host_memory else pinning_of(platform, index)
+        engine = Accelerator(name, profile, memory_bytes, pinning)
         return engine if self._options.tensor_cores else engine.with_kernels(PORTABLE)
 
 

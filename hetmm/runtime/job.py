@@ -161,6 +161,7 @@ class Job:
             meter = self._recording.meter(lane.engine, engine.kind if engine else "blas")
             meter.on_flops = self._progress.advance if self._progress else None
             works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
+            works[-1].job = works[0].job
             runs.append(engine.run if engine else blas.run if alone else self._run_blas_beside)
         if kind is SharedWork:
             self._share(works)

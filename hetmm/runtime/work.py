@@ -31,6 +31,7 @@ class LaneWork:
     ) -> None:
         self.products, self.lane, self.meter = products, lane, meter
         self.warnings, self.alone = warnings, alone
+        self.job = object()
         self.await_writes: Callable[[], None] | None = None
         self.stopped = self.declined = False
         self._gate = threading.RLock()  # Ctrl-C may leave it held by the thread that cancels
