@@ -76,6 +76,8 @@ class Helpers:
         header[table.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         header[table.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
         header[table.YIELD], header[table.PATIENCE] = _yield_address(), _POLLS_BEFORE_SLEEP
+        self.staging: dict[str, Any] = {}
+        """What they pack into for several engines at once, by the engines' kind of pinning."""
         self._engines = engines
         self._threads = [self._start(helper) for helper in range(count)]
 
@@ -119,6 +121,7 @@ class Channel(Copier):
     def __init__(self, helpers: Helpers, index: int) -> None:
         super().__init__(helpers.converters)
         first = table.FIRST_CHANNEL + index * (1 + table.JOBS)
+        self.staging = helpers.staging
         self._native, self._table = helpers.native, helpers.address
         self._address = helpers.address + first * table.ROW_BYTES
         self._cells: Any = helpers.rows[first : first + 1 + table.JOBS].data
@@ -177,6 +180,8 @@ class Channel(Copier):
 
         For integers, `smallest` is 1, and `largest` is the least 2**b - 1 for which every entry
         lies from `-largest - 1` to `largest`, rounded up to a float.
+
+        Any thread may ask, once for each job, until the channel is settled.
         """
         first = job if since is None else since
         found = self._native.finish_scans(self._table, self._address, first, job)

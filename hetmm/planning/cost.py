@@ -3,6 +3,7 @@
 A device is a pipeline of three stages: upload, multiply, download. It runs at the pace of the
 slowest stage, plus the time to fill and to drain. One thread enqueues all of a device's commands.
 All devices pack through the host's one memory, and their threads take turns in one interpreter.
+Those that can upload from the same pinned memory have a block packed once between them.
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ BLAS_SHARE_OF_CORES = 0.75
 """What BLAS may use while devices run. The other cores pack."""
 
 UPLOAD_RING_BYTES, DOWNLOAD_RING_BYTES = 128 << 20, 96 << 20  # pinning costs 0.4 s a GiB
+SHARED_SEGMENTS = 3
+"""What each engine adds to the staging that it shares with others, in upload rings."""
+
 CHUNK_BYTES = 32 << 20
 _LEAST_CHUNK_BYTES, _FINE_CHUNKS = 4 << 20, 4
 
@@ -32,6 +36,7 @@ _LONGEST_DIRECT_SECONDS = 0.05  # Ctrl-C is not seen while a direct call waits
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks
 _INTEGER_SHARE = 0.6  # of BLAS's rate, for small integers that are converted there and back
 _BLAS_CALL_SECONDS = 1e-4
+_REREAD_SHARE = 1 / 3  # an upload's part in a byte's three trips: read, written, and read again
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
 # Fitted to about a hundred shapes and tilings on an H100.
@@ -156,7 +161,9 @@ def on_device(
     blocking: Blocking,
     share: Share,
     direct: bool = False,
+    packed: float = 1.0,
 ) -> Cost:
+    """`packed` is the part of its uploads that the host copies for it, and not for another."""
     link, packing = engine.profile.link, host.packing_bytes_per_second
     call = link.call_seconds * (_DIRECT_CALL if direct else 1)
     command = link.launch_seconds * (_DIRECT_COMMAND if direct else 1)
@@ -202,10 +209,21 @@ def on_device(
             pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
         )
     python = feeding + down_chunks * command
-    host_bytes = (pack + unpack) * host.packing_bytes_per_second
+    host_bytes = (
+        pack * (packed + _REREAD_SHARE * (1 - packed)) + unpack
+    ) * host.packing_bytes_per_second
     pace = max(upload, compute, download) / tiles
     idle = call + _IDLE_ENDS * (first + last) + _IDLE_COMMANDS[direct] * python
     return Cost(ends + max(middle, python), pace, host_bytes, idle, call + python)
+
+
+def packed_part(problem: Problem, blocking: Blocking, own: Share, joint: Share) -> float:
+    """Of an engine's uploads, if it and others pack for their `joint` share as one engine would."""
+    own_bytes, joint_bytes = (
+        _uploads(problem, blocking, x)[1] / (x.stacks * x.down * x.across * x.k)
+        for x in (own, joint)
+    )
+    return min(1.0, joint_bytes / own_bytes) if own_bytes else 1.0
 
 
 def together(host: HostProfile, costs: Sequence[Cost]) -> float:

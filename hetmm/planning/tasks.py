@@ -51,6 +51,8 @@ class Lane:
     tasks: tuple[Task, ...]
     direct: bool = False
     """It is a whole product, and so brief that it is worth preparing as a direct call."""
+    sharers: int = 1
+    """The engines, this one included, for which a block is packed only once."""
 
     @property
     def most_tiles(self) -> int:
@@ -86,7 +88,8 @@ def lanes(plan: Plan, boxes: Sequence[Tile]) -> tuple[Lane, ...]:
         for name, share in _deal(tiles, {name: plan.tiling.speeds[name] for name in engines}):
             shares[name][engines] = share
     parts = {box.part for box in boxes}
-    return tuple(_lane(plan, name, share, parts) for name, share in shares.items())
+    sharers = _sharers(plan, [name for name, share in shares.items() if share])
+    return tuple(_lane(plan, name, x, parts, sharers.get(name, 1)) for name, x in shares.items())
 
 
 def merged(lanes: Iterable[Lane]) -> tuple[Lane, ...]:
@@ -100,6 +103,7 @@ def merged(lanes: Iterable[Lane]) -> tuple[Lane, ...]:
             {part: each for lane in own for part, each in lane.blockings.items()},
             own[0].speed,
             tuple(task for lane in own for task in lane.tasks),
+            sharers=max(lane.sharers for lane in own),
         )
         for engine, own in by_engine.items()
     )
@@ -150,8 +154,22 @@ def _deal(tiles: list[Tile], speeds: Mapping[str, float]) -> Iterator[tuple[str,
     yield from _deal(tiles[cut:], second)
 
 
+def _sharers(plan: Plan, engines: Sequence[str]) -> dict[str, int]:
+    """Engines that each have their own parts of k, or their own matrices, have none."""
+    problem = plan.problem
+    stacked = problem.left.stacked and problem.right.stacked
+    if plan.tiling.parts > 1 or (stacked and problem.count >= len(engines)):
+        return {}
+    devices = [x for x in plan.machine.accelerators if x.pinning and x.name in engines]
+    return {x.name: sum(x.pinning == other.pinning for other in devices) for x in devices}
+
+
 def _lane(
-    plan: Plan, name: str, share: Mapping[tuple[str, ...], list[Tile]], parts: Iterable[int]
+    plan: Plan,
+    name: str,
+    share: Mapping[tuple[str, ...], list[Tile]],
+    parts: Iterable[int],
+    sharers: int,
 ) -> Lane:
     tiles = [tile for pool in share.values() for tile in pool]
     row_of = _ranks(tile.rows.start for tile in tiles)
@@ -183,7 +201,7 @@ def _lane(
         for (_, engines), group in sorted(groups.items(), key=lambda item: item[0])
     )
     blockings = dict.fromkeys(parts, blocking)
-    return Lane(name, blockings, plan.tiling.speeds[name], tasks, plan.tiling.direct)
+    return Lane(name, blockings, plan.tiling.speeds[name], tasks, plan.tiling.direct, sharers)
 
 
 def _ranks(values: Iterable[int]) -> dict[int, int]:

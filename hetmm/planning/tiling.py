@@ -135,7 +135,12 @@ def _price(
     total, costs = sum(speeds.values()), []
     for device in devices:
         share = cost.Share.of(problem, shape, speeds[device.name] / total, parts)
-        costs.append(cost.on_device(host, problem, device, blockings[device.name], share, direct))
+        blocking, packed = blockings[device.name], 1.0
+        sharers = [speeds[x.name] for x in devices if x.pinning == device.pinning]
+        if device.pinning and len(sharers) > 1:
+            joint = cost.Share.of(problem, shape, sum(sharers) / total, parts)
+            packed = cost.packed_part(problem, blocking, share, joint)
+        costs.append(cost.on_device(host, problem, device, blocking, share, direct, packed))
     if with_blas:
         costs.append(cost.beside_devices(host, problem, blockings[BLAS], speeds[BLAS] / total))
     return Tiling(shape, parts, blockings, speeds, cost.together(host, costs), direct)

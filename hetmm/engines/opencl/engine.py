@@ -135,7 +135,7 @@ class OpenCLEngine:
             context = discovery.context(self._device)
             commands = Commands(context)
             kind = MappedTransfers if self._device.shares_host_memory else Transfers
-            transfers = kind(context, commands, self._channels)
+            transfers = kind(self._device, commands, self._channels)
             self._methods.forget_refusals(commands.down)
             self._state = _State(commands, transfers, Scripts())
         return self._state

@@ -12,16 +12,17 @@ import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl import discovery
+from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import round_up
 from hetmm.profiles.schema import Device
 
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 _LEAST_RING_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class _Allocation:
-    context: cl.Context
+    pinning: str
     memory: weakref.ref[np.ndarray]
     stop: int
 
@@ -53,7 +54,7 @@ class Ring:
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
         """None if there is no room until something is freed."""
         size, capacity = math.prod(shape) * dtype.itemsize, len(self.memory)
-        start = round_up(self._end, _PAGE_BYTES) if self.starts else 0
+        start = round_up(self._end, PAGE_BYTES) if self.starts else 0
         if capacity and start % capacity + size > capacity:
             start += -start % capacity
         if start + size > (self.starts[0] if self.starts else 0) + capacity:
@@ -71,7 +72,7 @@ class Ring:
         if len(self.memory) < size_bytes:
             power_of_two = 1 << (max(size_bytes, _LEAST_RING_BYTES) - 1).bit_length()
             wanted = max(min(power_of_two, self._most_bytes), size_bytes)
-            self.memory = allocate(self._context, round_up(wanted, _PAGE_BYTES))
+            self.memory = allocate(self._context, round_up(wanted, PAGE_BYTES))
         return self.memory
 
     def free_oldest(self) -> None:
@@ -84,12 +85,13 @@ class Ring:
 def empty(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
     """A pinned array that `rectangle` recognises, and any view of it too."""
     try:
-        memory = allocate(context := discovery.context(device), math.prod(shape) * dtype.itemsize)
+        memory = allocate(discovery.context(device), math.prod(shape) * dtype.itemsize)
     except cl.Error:
         return None
     start = memory.ctypes.data
     forget = weakref.ref(memory, lambda _: allocations.pop(start, None))
-    allocations[start] = _Allocation(context, forget, start + memory.nbytes)
+    pinning = pinning_of(device.platform, device.index)
+    allocations[start] = _Allocation(pinning, forget, start + memory.nbytes)
     return memory.view(dtype).reshape(shape)
 
 
@@ -118,8 +120,8 @@ class Rectangle:
         }
 
 
-def rectangle(context: cl.Context, block: np.ndarray, dtype: np.dtype) -> Rectangle | None:
-    """The 3-D block as one copy, if it is pinned for this context and needs no converting."""
+def rectangle(pinning: str, block: np.ndarray, dtype: np.dtype) -> Rectangle | None:
+    """The 3-D block as one copy, if it is pinned for such devices and needs no converting."""
     if block.dtype != dtype or not block.flags.aligned:
         return None
     lines, line_bytes, pitch = 1, block.nbytes, block.nbytes
@@ -129,7 +131,7 @@ def rectangle(context: cl.Context, block: np.ndarray, dtype: np.dtype) -> Rectan
             return None
     address = block.ctypes.data
     for start, allocation in allocations.copy().items():
-        if start <= address < allocation.stop and allocation.context is context:
+        if start <= address < allocation.stop and allocation.pinning == pinning:
             memory = allocation.memory()
             span = slice(address - start, address - start + (lines - 1) * pitch + line_bytes)
             return None if memory is None else Rectangle(memory[span], lines, line_bytes, pitch)

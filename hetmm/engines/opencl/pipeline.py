@@ -70,6 +70,8 @@ class Pipeline:
             with contextlib.suppress(cl.Error, EngineFault, Stopped):
                 self._drain()
             raise
+        finally:
+            self._transfers.finish_shared()
         self._drain()
 
     def _drain(self) -> None:
@@ -96,7 +98,7 @@ class Pipeline:
     def _read_ahead(self) -> bool:
         """Have one more chunk packed, reading the script as far as that takes."""
         if self._transfers.unpacked:
-            return self._transfers.pack_next()
+            return self._transfers.pack_next(self._work)
         waiting = len(self._ahead)
         while self._script and len(self._ahead) < _OPERATIONS_AHEAD:
             operation: Any = next(self._script, False)
@@ -105,7 +107,7 @@ class Pipeline:
                 break
             if isinstance(operation, Load):
                 self._ahead.append((operation, self._read(operation)))
-                self._transfers.pack_next()
+                self._transfers.pack_next(self._work)
                 break
             self._ahead.append((operation, None))
         return len(self._ahead) > waiting
@@ -153,7 +155,12 @@ class Pipeline:
         reals = 2 if dtype.kind == "c" else 1
         lines = block if rows_first else block.swapaxes(1, 2)
         layout = Layout(items, height * reals, depth, rows_first, reals, stored_as(dtype))
-        return layout, self._transfers.expect(lines, dtype, first)
+        uploads = self._transfers.expect(lines, dtype, first)
+        if self._work.lane.sharers > 1 and not self._work.alone:
+            matrices = id(source.lease), source.name, source.place(tile.items)
+            for upload in uploads:
+                upload.key = matrices, rows, load.step, rows_first, dtype, upload.offset
+        return layout, uploads
 
     def _load(self, load: Load, block: _Block, fast: bool = True) -> None:
         (layout, uploads), method, resident = block, load.method, load.resident
@@ -167,7 +174,7 @@ class Pipeline:
                 pass
             found = transfers.send(upload, scratch[0], self._await)
             resident.extent = resident.extent.joined(found) if upload.offset else found
-            commands.meter.bytes_to_device += upload.piece.size * load.dtype.itemsize
+            commands.meter.bytes_to_device += upload.size_bytes
         resident.shift = method.guard.shift(resident.extent)
         resident.fast = fast and resident.shift is not None
 

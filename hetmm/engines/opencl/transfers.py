@@ -9,7 +9,7 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -17,15 +17,18 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl import pinned
+from hetmm.engines.opencl import discovery, pinned
 from hetmm.engines.opencl.commands import STATUS, Commands, wait
 from hetmm.engines.opencl.memory import Slot
+from hetmm.engines.opencl.sharing import Chunk, SharedStaging
 from hetmm.engines.protocol import DOWNLOAD, PACK, UNPACK, UPLOAD, Work
 from hetmm.host.copier import Channel
 from hetmm.host.table import JOBS
 from hetmm.planning import cost
 from hetmm.planning.shapes import Tile
+from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import Extent
+from hetmm.profiles.schema import Device
 
 Shape = tuple[int, int, int]
 
@@ -37,11 +40,18 @@ class Upload:
     piece: np.ndarray
     dtype: np.dtype
     offset: int
-    job: int | None = None
+    key: Hashable = None
+    """Set if other engines may want it too. Within a job, equal keys mean equal bytes."""
+    job: int | Chunk | None = None
     """The copy or scan that must end before it is sent; None until that has begun."""
     staged: np.ndarray | None = None
     rectangle: pinned.Rectangle | None = None
     began: float = 0.0
+    """When this engine began to pack it, if it did."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.piece.size * self.dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)
@@ -82,10 +92,14 @@ class Transfers:
     """For a device with its own memory. Copies from pageable memory are several times slower."""
 
     def __init__(
-        self, context: cl.Context, commands: Commands, channels: tuple[Channel, Channel]
+        self, device: Device, commands: Commands, channels: tuple[Channel, Channel]
     ) -> None:
-        self._context, self._commands = context, commands
+        context, self._commands = discovery.context(device), commands
         self._packing, self._unpacking = self.channels = channels
+        self._pinning = pinning_of(device.platform, device.index)
+        self._shared = self._packing.staging.setdefault(self._pinning, SharedStaging(context))
+        self._shared_bytes = 0
+        """Of the shared chunks that it has taken, and that have yet to reach the device."""
         self._up_ring = pinned.Ring(context, cost.UPLOAD_RING_BYTES)
         self._down_ring = pinned.Ring(context, cost.DOWNLOAD_RING_BYTES)
         self._packed_at = self._unpacked_at = 0.0
@@ -93,7 +107,8 @@ class Transfers:
         # A chunk passes through one set of these in turn.
         self.unpacked: deque[Upload] = deque()
         self.packing: deque[Upload] = deque()
-        self._sent: deque[cl.Event] = deque()
+        self._sent: deque[tuple[cl.Event, int]] = deque()
+        """Each with its bytes of the shared staging, or 0 if it is in the ring."""
 
         self.due: deque[_Download] = deque()
         self.arriving: deque[_Download] = deque()
@@ -111,7 +126,7 @@ class Transfers:
 
     def expect(self, block: np.ndarray, dtype: np.dtype, first: bool = False) -> list[Upload]:
         """Queue a block for packing: last, or `first`, whatever was begun on others being lost."""
-        if pinned.allocations and (rectangle := pinned.rectangle(self._context, block, dtype)):
+        if pinned.allocations and (rectangle := pinned.rectangle(self._pinning, block, dtype)):
             uploads = [Upload(block, dtype, 0, rectangle=rectangle)]
         else:
             uploads, line_bytes = [], block.shape[2] * dtype.itemsize
@@ -120,38 +135,41 @@ class Transfers:
                 piece = block[i : i + shape[0], j : j + shape[1]]
                 uploads.append(Upload(piece, dtype, line * line_bytes))
         if first:
+            self.finish_shared()
             self._packing.settle(skip=True)
             while self.packing:
                 self.unpacked.appendleft(upload := self.packing.pop())
-                upload.job = None
-                if not upload.rectangle:
+                if isinstance(upload.job, Chunk):
+                    self._shared_bytes -= upload.size_bytes
+                elif not upload.rectangle:
                     self._up_ring.free_newest()
+                upload.job, upload.staged, upload.began = None, None, 0.0
             self.unpacked.extendleft(reversed(uploads))
         else:
             self.unpacked += uploads
         return uploads
 
-    def pack_next(self) -> bool:
+    def pack_next(self, work: Work) -> bool:
         """Have the helpers begin on the next chunk, if there is room for it."""
         upload = self.unpacked[0]
         if len(self.packing) >= JOBS:
             return False
         if upload.rectangle:
             upload.job = self._packing.start_scan(upload.piece)
-        else:
-            while self._sent and self._sent[0].get_info(STATUS) <= 0:
-                wait(self._sent.popleft())
-                self._up_ring.free_oldest()
-            upload.staged = self._up_ring.take(upload.piece.shape, upload.dtype)
-            if upload.staged is None:
-                return False
-            upload.began = time.perf_counter()
-            upload.job = self._packing.start_packing(upload.staged, upload.piece)
-            self._commands.meter.bytes_packed += upload.staged.nbytes
+        elif not self._stage(work, upload):
+            return False
         self.packing.append(self.unpacked.popleft())
         return True
 
+    def finish_shared(self) -> None:
+        """Before the packing is dropped: other engines may be counting on it."""
+        for upload in self.packing:
+            if isinstance(upload.job, Chunk) and upload.began:
+                upload.job.extent()
+
     def is_ready(self, upload: Upload) -> bool:
+        if isinstance(upload.job, Chunk):
+            return upload.job.is_packed()
         return upload.job is not None and self._packing.is_done(upload.job)
 
     def send(self, upload: Upload, slot: Slot, await_event: Callable[[cl.Event], None]) -> Extent:
@@ -164,9 +182,8 @@ class Transfers:
                 queue, slot.buffer, rectangle.memory, wait_for=after, **rectangle.copying
             )
             commands.enqueued(UPLOAD, queue, event, (), slot)
-            return self._packing.extent(job)
-        extent = self._packing.extent(job)
-        start, self._packed_at = max(upload.began, self._packed_at), time.perf_counter()
+            return self._extent(job)
+        extent, packed_at = self._extent(job), time.perf_counter()
         event = cl.enqueue_copy(
             queue,
             slot.buffer,
@@ -176,8 +193,11 @@ class Transfers:
             is_blocking=False,
         )
         commands.enqueued(UPLOAD, queue, event, (), slot)
-        commands.meter.spent(PACK, start, self._packed_at)
-        self._sent.append(event)
+        if upload.began:
+            commands.meter.spent(PACK, max(upload.began, self._packed_at), packed_at)
+            self._packed_at = packed_at
+        self._sent.append((event, upload.size_bytes if isinstance(job, Chunk) else 0))
+        upload.staged = None  # the event holds it for as long as the device reads it
         return extent
 
     def fetch(self, work: Work, tile: Tile, slot: Slot, dtype: np.dtype) -> None:
@@ -186,7 +206,7 @@ class Transfers:
         needs, shape = commands.checked + len(commands.unchecked), tile.shape
         rectangle = None
         if pinned.allocations and not tile.symmetric and (window := sink.window(tile)) is not None:
-            rectangle = pinned.rectangle(self._context, window, dtype)
+            rectangle = pinned.rectangle(self._pinning, window, dtype)
         for line, part in [(0, shape)] if rectangle else chunks(shape, dtype.itemsize):
             self.due.append(_Download(tile, slot, line, part, dtype, needs, rectangle))
             slot.downloads += 1
@@ -240,6 +260,39 @@ class Transfers:
             self._commands.meter.spent(UNPACK, max(self.landing[0][1], self._unpacked_at))
         for each in self._sent, self.landing, self._up_ring.starts, self._down_ring.starts:
             each.clear()
+        self._shared_bytes = 0
+
+    def _extent(self, job: int | Chunk) -> Extent:
+        return job.extent() if isinstance(job, Chunk) else self._packing.extent(job)
+
+    def _stage(self, work: Work, upload: Upload) -> bool:
+        """Find a chunk its place. It waits only for this engine's own uploads to make room."""
+        while self._sent and self._sent[0][0].get_info(STATUS) <= 0:
+            event, shared_bytes = self._sent.popleft()
+            wait(event)
+            self._shared_bytes -= shared_bytes
+            if not shared_bytes:
+                self._up_ring.free_oldest()
+        if self._shared_bytes >= cost.UPLOAD_RING_BYTES:
+            return False
+        piece, dtype = upload.piece, upload.dtype
+        if upload.key and (
+            found := self._shared.take(work.job, upload.key, piece, dtype, work.lane.sharers)
+        ):
+            (chunk, staged), began = found, time.perf_counter()
+            packs = chunk.start_packing(self._packing, staged, piece)
+            upload.job = chunk
+            self._shared_bytes += staged.nbytes
+        elif (staged := self._up_ring.take(piece.shape, dtype)) is not None:
+            packs, began = True, time.perf_counter()
+            upload.job = self._packing.start_packing(staged, piece)
+        else:
+            return False
+        upload.staged = staged
+        if packs:
+            upload.began = began
+            work.meter.bytes_packed += staged.nbytes
+        return True
 
     def _start(self, work: Work, download: _Download) -> bool:
         commands, slot = self._commands, download.slot
@@ -279,7 +332,7 @@ class MappedTransfers(Transfers):
         self.unpacked.append(upload := Upload(block, dtype, 0, job=-1))
         return [upload]
 
-    def pack_next(self) -> bool:
+    def pack_next(self, work: Work) -> bool:
         return False
 
     def send(self, upload: Upload, slot: Slot, await_event: Callable[[cl.Event], None]) -> Extent:
