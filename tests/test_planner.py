@@ -104,6 +104,15 @@ def test_devices_share_the_hosts_memory():
     assert speed_up(packing=1e10) == pytest.approx(1)
 
 
+def test_devices_that_pin_alike_gain_where_the_hosts_copying_is_the_limit():
+    def seconds(name):  # a described machine tells its driver by its devices' names
+        profile = Profile("four", "", host(1e11, 1e10), (gpu(name, 100e12),) * 4)
+        scheduler = hetmm.Scheduler(profile=profile, use_cpu=False, k1=0)
+        return scheduler.plan(16384, 16384, 16384).predicted_seconds
+
+    assert 0.6 < seconds("NVIDIA card") / seconds("another card") < 0.8
+
+
 @pytest.mark.parametrize(("n", "depth"), [(4096, 4096), (12288, 6144), (32768, 8192)])
 def test_steps_are_halved_where_filling_the_pipeline_is_much_of_the_time(n, depth):
     plan = planner.plan(machine(*H200.devices, on=H200.host), cube(n))

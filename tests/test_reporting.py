@@ -115,7 +115,7 @@ def test_a_trace_has_a_process_for_each_engine_and_an_event_for_each_launch(each
     assert {track[:2] for track in tracks(path)} == {
         ("calls", "calls"),
         *itertools.product([engine.name for engine in ran], ACTIVITIES),
-    }
+    } - {(engine.name, "pack") for engine in ran if not engine.bytes_packed}
     for engine in ran:
         assert len(intervals(path, engine.name, "multiply")) == engine.launches
         for first, last, _ in intervals(path, engine.name, "pack", "unpack"):

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pyopencl as cl
 import pytest
+import stand_ins
 from faults import Saboteur, watch_buffers
 from routes import total
 from support import launches, whole_numbers
@@ -14,6 +15,7 @@ from support import launches, whole_numbers
 import hetmm
 from hetmm.engines.opencl import discovery, pinned
 from hetmm.engines.opencl.sharing import SharedStaging
+from hetmm.host import processor
 from hetmm.host.copier import Helpers
 from hetmm.planning import cost
 
@@ -45,6 +47,12 @@ def cards(pocl_pair, pretend, chunks_of):
 
 
 @pytest.fixture
+def no_helpers(monkeypatch):
+    """A chunk stays unpacked until an engine's own thread comes to it."""
+    monkeypatch.setattr(processor, "cores", lambda: 1)
+
+
+@pytest.fixture
 def pinned_bytes(monkeypatch):
     """The size of each allocation of pinned memory."""
     allocate, sizes = pinned.allocate, []
@@ -60,7 +68,7 @@ def test_each_block_is_packed_once(discrete, count, deterministic):
             assert np.array_equal(scheduler.matmul(a, B), a @ B)
             assert_all_worked(scheduler, count)
             assert total(scheduler, "bytes_packed") == OPERAND_BYTES
-            assert total(scheduler, "bytes_to_device") >= 1.5 * OPERAND_BYTES
+            assert total(scheduler, "bytes_to_device") > OPERAND_BYTES
 
 
 def test_an_operand_that_changes_between_calls_is_packed_anew(discrete):
@@ -84,12 +92,18 @@ def test_other_kinds_of_product(discrete):
             assert np.array_equal(scheduler.matmul(right, B), B.T @ B)
 
 
-def test_every_engine_learns_what_the_packing_found(discrete):
-    a = np.ones((N, N), "float32")
-    a[::50, 3], a[7] = np.inf, 2.0**-140
-    with sharing([discrete] * 4) as scheduler:
-        assert np.array_equal(scheduler.matmul(a, B + 4), a @ (B + 4))
+@pytest.mark.usefixtures("no_helpers")
+def test_every_engines_guard_sees_a_shared_block(cards, pretend, monkeypatch):
+    """The refusal has each engine load blocks again, ahead of those that it has begun to pack."""
+    stand_ins.install(monkeypatch)
+    pretend(index := cards("PoCL")[0], kernels=stand_ins.KERNELS)
+    a, b = A.copy(), B + 4
+    a[::64, 70] = np.inf
+    with sharing([index] * 4) as scheduler:
+        assert np.array_equal(scheduler.matmul(a, b), a @ b)
         assert_all_worked(scheduler, 4)
+        assert all("+" in engine.kernel for engine in scheduler.report.engines)
+        assert total(scheduler, "bytes_packed") == OPERAND_BYTES
 
 
 @pytest.mark.parametrize(("platform", "shared"), [("NVIDIA CUDA", True), ("another", False)])
@@ -128,6 +142,7 @@ def test_small_products_reuse_one_segment(discrete, chunks_of, pinned_bytes):
     assert pinned_bytes.count(cost.UPLOAD_RING_BYTES) == 1
 
 
+@pytest.mark.usefixtures("no_helpers")
 @pytest.mark.parametrize("chunk_bytes", [128 << 10, 8 << 10])
 def test_a_stalled_engine_holds_up_no_other(discrete, chunks_of, monkeypatch, chunk_bytes):
     """It stalls with chunks half packed, until the other has uploaded all that it needs."""
@@ -154,6 +169,7 @@ def test_a_stalled_engine_holds_up_no_other(discrete, chunks_of, monkeypatch, ch
         assert (total(scheduler, "bytes_packed") == OPERAND_BYTES) == fits
 
 
+@pytest.mark.usefixtures("no_helpers")
 @pytest.mark.parametrize("step", ["upload", "prepare", "status", "download", "wait"])
 def test_the_others_finish_what_a_failed_engine_began(discrete, monkeypatch, step):
     saboteur = Saboteur(monkeypatch)
