@@ -28,8 +28,8 @@ class Case:
     pinned: bool = False
     keep: bool = False
     precision: str | None = None
-    twice: bool = False
-    """The first device is named twice, which makes two engines."""
+    engines: int | None = None
+    """The first device is named so many times, each of which makes an engine."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """For the scheduler, over those of the command line."""
 
@@ -55,7 +55,7 @@ def all_cases(scale: float) -> list[Case]:
     thin = Shape(size(32768), size(64), size(32768))
     limit = max(2**20, round(2**31 * scale**2))
     no_device = {"devices": [], "use_cpu": True}
-    both = {"k1": 0, "use_cpu": False}
+    together = {"k1": 0, "use_cpu": False}
     return [
         Case("forced-256", square(256), BEST_GPU_PEER, options={"use_cpu": False}),
         *(Case(f"square-{n}", square(n), BEST_PEER) for n in squares),
@@ -76,11 +76,12 @@ def all_cases(scale: float) -> list[Case]:
         Case("int64-8192", square(8192, dtype="int64"), "float64-8192"),
         Case("int64-1024", square(1024, dtype="int64"), NUMPY, options=no_device),
         Case("limited-32768", square(32768), "square-32768", options={"memory_limit": limit}),
-        *(Case(f"twice-{n}", square(n), f"square-{n}", twice=True) for n in (2048, 4096)),
+        *(Case(f"twice-{n}", square(n), f"square-{n}", engines=2) for n in (2048, 4096)),
         *(
-            Case(f"shared-{n}", square(n), f"square-{n}", twice=True, options=both)
+            Case(f"shared-{n}", square(n), f"square-{n}", engines=2, options=together)
             for n in (2048, 4096)
         ),
+        Case("four-16384", square(16384), "square-16384", engines=4, options=together),
     ]
 
 

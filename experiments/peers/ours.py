@@ -25,8 +25,8 @@ def time_hetmm(
 ) -> Timing:
     """Time `case` on `scheduler`, or on one like it where the case has options of its own."""
     own = dict(case.options)
-    if case.twice:
-        own["devices"] = 2 * [_first_device(options)]
+    if case.engines:
+        own["devices"] = case.engines * [_first_device(options)]
     with ExitStack() as stack:
         if own:
             scheduler = stack.enter_context(hetmm.Scheduler(**(options | own)))
@@ -38,19 +38,27 @@ def time_hetmm(
             a = scheduler.keep(a)
             stack.callback(a.release)
         out = product.out if case.out else None
-        if product.out.dtype == product.b.dtype:
-            timing = stopwatch.time(
-                product, lambda: scheduler.matmul(a, product.b, out=out, precision=case.precision)
-            )
-        else:  # `matmul` would sum in the operands' type, as NumPy does
-            timing = stopwatch.time(product, lambda: scheduler.gemm(a, product.b, product.out))
-        report = scheduler.report
+
+        def multiply() -> Any:
+            if product.out.dtype == product.b.dtype:
+                return scheduler.matmul(a, product.b, out=out, precision=case.precision)
+            return scheduler.gemm(a, product.b, product.out)  # `matmul` would sum in their type
+
+        timing = stopwatch.time(product, multiply)
+        reports = [report := scheduler.report]
+        for _ in range(stopwatch.repeats if case.engines else 0):  # their shares vary by the run
+            multiply()
+            reports.append(scheduler.report)
     if any(engine.kind == "blas" and engine.flops for engine in report.engines):
         let_blas_rest()
 
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
+    operand_bytes = product.a.nbytes + (0 if case.shape.gram else product.b.nbytes)
+    packed = [sum(x.bytes_packed for x in each.engines) / operand_bytes for each in reports]
     return timing.noting(
-        f"{format_engines(report)}; {format_bytes(uploaded)} up",
+        f"{format_engines(report)}; {format_bytes(uploaded)} up; "
+        f"at most {max(packed):.2f} × the operands packed",
+        packed_over_operands=packed,
         kernels=[engine.kernel for engine in report.engines if engine.flops],
         last_report=asdict(report),
     )
