@@ -74,7 +74,7 @@ def draw(record: Record) -> Any:
     figure, (many, mixed) = plots.figure(
         "scaling as the cost model predicts it",
         "Nothing here was run. Each GPU has its own link, and all share one host's memory "
-        "bandwidth. float32, host to host.",
+        "bandwidth. A block is packed once for all. float32, host to host.",
         columns=2,
         inches=(10, 4.4),
         simulated=True,
