@@ -74,6 +74,8 @@ class Machine:
     winograd: int | str = 0
     blas_accumulates: bool = False
     """BLAS can add a product to C at no cost, so a tile may take k in short steps."""
+    blas_call_seconds: float | None = None
+    """The longest call of BLAS, if it must be shorter than Ctrl-C needs."""
 
     @property
     def pinned(self) -> frozenset[str]:
