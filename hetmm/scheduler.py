@@ -18,9 +18,9 @@ from hetmm.operands.call import Call
 from hetmm.operands.delegation import plain_flops, plain_gemm
 from hetmm.operands.kept import Kept
 from hetmm.planning.plan import Plan
+from hetmm.runtime.corrections import BRIEF_SECONDS
 from hetmm.runtime.options import PRECISIONS, Options, whole_number
-from hetmm.runtime.report import Report
-from hetmm.runtime.routing import BRIEF_SECONDS
+from hetmm.runtime.report import TOO_BRIEF, Report
 from hetmm.runtime.session import Session
 
 _VALID_PRECISIONS = (None, *PRECISIONS)
@@ -96,9 +96,9 @@ class Scheduler:
                 return out if out is not None else arguments.wrap(call.result, (a, b))
             result, flops = delegation.hand_over(a, b, out)
         seconds = perf_counter() - start
-        session.recorder.last.call = seconds, flops
+        session.recorder.last.call = seconds, flops, TOO_BRIEF
         if seconds > BRIEF_SECONDS:
-            session.router.spent_on_blas(seconds, flops)
+            session.ran_on_numpy(a, b, flops, seconds)
         return result
 
     def gemm(
@@ -127,9 +127,9 @@ class Scheduler:
             session.perform(call, session.precision(precision), start)
             return c
         seconds = perf_counter() - start
-        session.recorder.last.call = seconds, flops
+        session.recorder.last.call = seconds, flops, TOO_BRIEF
         if seconds > BRIEF_SECONDS:
-            session.router.spent_on_blas(seconds, flops)
+            session.ran_on_numpy(a, b, flops, seconds)
         return c
 
     def plan(
@@ -165,7 +165,7 @@ class Scheduler:
         return self._session.recorder.report
 
     def warm(self) -> None:
-        """Start the devices now, rather than when they have proved worth it."""
+        """Start the devices now and wait for them, rather than in the background when needed."""
         self._session.start("float32")
 
     def close(self) -> None:

@@ -1,101 +1,196 @@
-"""When a program's products move from BLAS to a GPU that has yet to start. No clock is read."""
+"""Where a program's products run, as devices start and as times come in. No clock is read."""
 
-import dataclasses
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from machines import H200, machine
-from support import launches, whole_numbers
+from virtual_program import GPU, H100, START_SECONDS, Program, cube, faster
 
-import hetmm
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
-from hetmm.runtime.routing import Router
-from hetmm.scheduler import session_of
+from hetmm.profiles.schema import Rate
 
-START_SECONDS = H200.devices[0].link.startup_seconds
+(_CARD,) = H100.accelerators
+_CRAWLING = tuple(
+    replace(x, rates=(Rate(64, x.rates[-1].flops_per_second / 1e5),)) for x in _CARD.profile.kernels
+)
+SLOW_GPU = replace(
+    H100, accelerators=(replace(_CARD, profile=replace(_CARD.profile, kernels=_CRAWLING)),)
+)
 
 
-class Program:
-    """Routes products on the H200's machine, and adds up their predicted times."""
-
-    def __init__(self, **options):
-        self.host_only = machine(on=H200.host)
-        self.listed, self.seconds = False, 0.0
-        self.engines = SimpleNamespace(started=False, dismissed=set())
-        self.router = Router(session_of(hetmm.Scheduler(**options)).options, self, self.engines)
-
-    @property
-    def machine(self):
-        self.listed = True
-        return machine(*H200.devices, on=H200.host)
-
-    def multiplies_on_blas(self, m, n, k):
-        plan = self.router.route(Problem(m, n, k)).plan
-        self.seconds += plan.tiling.seconds
-        if plan.engines == (BLAS,):
-            self.router.spent_on_blas(plan.tiling.seconds, plan.problem.flops)
-            return True
-        self.seconds += 0 if self.engines.started else START_SECONDS
-        self.engines.started = True
-        return False
+def times(program, problem, count):
+    return [program.multiply(problem) for _ in range(count)]
 
 
 def test_one_modest_product_does_not_even_list_the_devices():
     program = Program()
-    assert program.multiplies_on_blas(2048, 2048, 2048)
+    program.multiply(cube(2048))
+    assert program.ran_on == (BLAS,)
     assert not program.listed
+    assert not program.engines.starter.busy
+    assert "too brief to be worth starting" in program.reason
 
 
-def test_a_product_that_pays_for_the_start_goes_to_the_gpu_at_once():
-    assert not Program().multiplies_on_blas(16384, 16384, 16384)
-
-
-def test_a_loop_moves_to_the_gpu_and_stays_there():
+def test_a_long_product_begins_on_blas_in_tiles_that_a_device_can_take_over():
     program = Program()
-    assert program.multiplies_on_blas(4096, 4096, 4096)
-    fifty_on_blas = 50 * program.seconds
-    on_blas = [program.multiplies_on_blas(4096, 4096, 4096) for _ in range(49)]
-    assert on_blas == sorted(on_blas, reverse=True)
-    assert program.seconds < fifty_on_blas / 2
+    route = program.router.route(cube(8192, "float64"))
+    blocking = route.prepared.plan.tiling.blockings[BLAS]
+    assert program.engines.starter.busy
+    assert route.version == program.engines.version
+    assert blocking.depth == 8192
+    assert 9 <= 8192**2 / blocking.shape.entries <= 25
+
+
+def test_a_loop_moves_to_the_gpu_and_never_waits_for_it():
+    program = Program()
+    seconds = times(program, cube(4096), 50)
+    assert max(seconds) < 1.25 * seconds[0] < START_SECONDS
+    assert program.ran_on == (GPU,)
+    assert sum(seconds) < 50 * seconds[0] / 3
 
 
 def test_products_too_brief_for_any_device_never_pay_for_listing_them():
     program = Program()
-    assert all(program.multiplies_on_blas(256, 256, 256) for _ in range(20_000))
-    assert program.seconds > 1
+    assert sum(times(program, cube(256), 6000)) > 0.5
     assert not program.listed
+    assert not program.engines.starter.busy
     assert program.router.leaves_to_numpy(256, 256, 256, np.dtype("float32"))
 
 
 @pytest.mark.parametrize("sizes", [(4096, 16, 4096), (8192, 1, 8192)])
 def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
     program = Program()
-    assert all(program.multiplies_on_blas(*sizes) for _ in range(10_000))
+    times(program, Problem(*sizes), 2000)
     assert program.listed
+    assert not program.engines.started
     assert program.router.leaves_to_numpy(*sizes, np.dtype("float32"))
 
 
-def test_a_deterministic_scheduler_does_not_wait():
-    assert not Program(deterministic=True).multiplies_on_blas(2048, 2048, 2048)
+@pytest.mark.parametrize("options", [{"deterministic": True}, {"use_cpu": False}, {"k0": 1000}])
+def test_options_bind_however_badly_the_device_does(options):
+    program = Program(true=SLOW_GPU, **options)
+    for _ in range(20):
+        program.multiply(cube(2048))
+        assert program.ran_on == (GPU,)
+        assert next(iter(options)) in program.reason
+    assert len(set(program.plans)) == 1
+    assert not program.probe_seconds
 
 
-def test_a_real_loop_moves_to_the_device(device, tmp_path):
-    """The profile has a host so slow that a few small products pay for the start."""
-    slow = tuple(dataclasses.replace(x, flops_per_second=1e9) for x in H200.host.float32_blas)
-    profile = dataclasses.replace(
-        H200,
-        host=dataclasses.replace(H200.host, float32_blas=slow, float64_blas=slow),
-        devices=(
-            dataclasses.replace(H200.devices[0], name=hetmm.devices()[device].name, driver=""),
-        ),
-    )
-    a, b = whole_numbers((300, 300)), whole_numbers((300, 300), seed=1)
-    with hetmm.Scheduler([device], profile=profile) as scheduler:
-        scheduler.plan(300, 300, 300)  # once the devices are listed, predictions alone decide
-        on_device = []
-        for _ in range(6):
-            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
-            on_device.append(launches(scheduler) > 0)
-    assert on_device == [False] * 2 + [True] * 4
+def test_k0_binds_however_badly_blas_does():
+    program = Program(true=faster(H100, blas=0.01), k0=3000)
+    times(program, cube(2048), 20)
+    assert program.ran_on == (BLAS,)
+    assert not program.listed
+
+
+WRONGS = [
+    dict.fromkeys(parts, factor)
+    for parts in (["blas"], ["kernels"], ["link"], ["kernels", "link"])
+    for factor in (0.01, 100)
+]
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype"),
+    [(512, "float32"), (512, "float64"), (1024, "float32"), (2048, "float32"), (8192, "float64")],
+)
+@pytest.mark.parametrize("wrong", WRONGS, ids=str)
+def test_a_profile_that_is_wrong_a_hundredfold(wrong, n, dtype):
+    program, problem = Program(believed=faster(H100, **wrong)).warm(), cube(n, dtype)
+    assert max(times(program, problem, 30)[5:]) <= 1.1 * program.best_seconds(problem)
+
+
+@pytest.mark.parametrize("n", [512, 2048, 8192])
+@pytest.mark.parametrize("truth", [{"kernels": 1e-3}, {"link": 0.01}, {"blas": 100}], ids=str)
+def test_a_device_that_loses_gets_no_work(truth, n):
+    program = Program(true=faster(H100, **truth)).warm()
+    assert sum(times(program, cube(n), 30)[5:]) <= 1.1 * 25 * program.best_seconds(cube(n))
+
+
+def test_a_device_that_the_profile_wrongs_is_started_all_the_same():
+    program = Program(believed=faster(H100, kernels=0.01, link=0.01))
+    assert times(program, cube(4096), 20)[-1] <= 1.1 * program.best_seconds(cube(4096))
+
+
+def test_beside_a_very_slow_gpu_no_call_is_lost_to_it():
+    program, problem = Program(true=faster(SLOW_GPU, blas=0.1)), cube(1536)
+    seconds, numpy_seconds = times(program, problem, 500), program.best_seconds(problem)
+    assert program.engines.started
+    assert max(seconds) < 3 * numpy_seconds
+    assert max(sum(seconds[i : i + 20]) for i in range(100)) < 1.1 * 20 * numpy_seconds
+    assert sum(seconds) < 1.02 * 500 * numpy_seconds
+
+
+def test_a_device_that_slows_is_dropped_and_one_that_recovers_is_taken_back():
+    program, problem = Program().warm(), cube(4096)
+    times(program, problem, 10)
+    program.true = SLOW_GPU
+    assert max(times(program, problem, 100)[5:]) < 3 * program.best_seconds(problem)
+    assert program.ran_on == (BLAS,)
+    program.true = H100
+    times(program, problem, 400)
+    assert program.ran_on == (GPU,)
+
+
+def test_of_two_devices_the_one_that_loses_is_left_out_and_tried_again():
+    (first,) = H100.accelerators
+    pair = faster(replace(H100, accelerators=(first, replace(first, name="second"))), kernels=0.02)
+    program = Program(pair, faster(pair, kernels=0.01, only="second"), use_cpu=False)
+    times(program, cube(8192), 6)
+    assert program.ran_on == (GPU,)
+    program.true = pair
+    times(program, cube(8192), 100)
+    assert set(program.ran_on) == {GPU, "second"}
+
+
+@pytest.mark.parametrize("n", [512, 1024, 4096])
+@pytest.mark.parametrize("odd", [0, 1, 2, 7])
+def test_one_odd_timing_changes_nothing(n, odd):
+    steady, shaken = Program().warm(), Program().warm()
+    for call in range(12):
+        steady.multiply(cube(n))
+        shaken.multiply(cube(n), slowed=1000 if call == odd else 1)
+        assert shaken.ran_on == steady.ran_on
+    assert len(set(shaken.plans)) == len(set(steady.plans))
+
+
+@pytest.mark.parametrize("host", [0.5, 1, 1.5])
+@pytest.mark.parametrize("n", [512, 2048, 8192])
+def test_noise_and_an_unlike_host_cause_no_new_plan(host, n):
+    program = Program(true=faster(H100, blas=host), noise=0.3).warm()
+    times(program, cube(n), 1)
+    version = program.engines.version
+    seconds = times(program, cube(n), 1000)
+    assert program.engines.version == version
+    assert program.plans.count(program.plans[0]) > 0.99 * len(program.plans)
+    assert sum(seconds) < 1.2 * 1000 * program.best_seconds(cube(n))
+
+
+@pytest.mark.parametrize(("host", "winner"), [(2.9, BLAS), (1, GPU)])
+def test_a_close_call_is_settled_by_a_trial(host, winner):
+    program, reasons = Program(true=faster(H100, blas=host, link=0.45)).warm(), []
+    for _ in range(6):
+        program.multiply(cube(768))
+        reasons.append(program.reason)
+    assert program.ran_on == (winner,)
+    assert [reason.startswith("It was a trial of BLAS") for reason in reasons].count(True) == 2
+    assert reasons[-1].count("a measured") == 2
+
+
+def test_small_calls_that_wait_for_a_busy_host_do_not_condemn_large_ones():
+    program = Program(believed=replace(H100, accelerators=()))
+    before = program.router.route(cube(4096)).prepared
+    for _ in range(5):
+        program.multiply(cube(256), slowed=200)
+    assert program.router.route(cube(4096)).prepared is before
+
+
+def test_the_plan_follows_a_profile_that_the_engine_has_measured():
+    program = Program(use_cpu=False).warm()
+    guess = program.router.route(cube(4096)).prepared.plan.predicted_seconds
+    engine = program.engines.started[GPU]
+    engine.profile = SLOW_GPU.accelerators[0].profile
+    program.engines.note_ready(engine, "float32", "portable")
+    assert program.router.route(cube(4096)).prepared.plan.predicted_seconds > 100 * guess

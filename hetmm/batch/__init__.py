@@ -19,8 +19,8 @@ from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
 from hetmm.profiles.kernels import KERNELS
 from hetmm.runtime.options import whole_number
+from hetmm.runtime.plans import Restriction
 from hetmm.runtime.report import Recording
-from hetmm.runtime.routing import Restriction
 from hetmm.runtime.session import Session
 from hetmm.scheduler import Scheduler, session_of
 
@@ -57,7 +57,7 @@ class Batch:
         self._begun: tuple[Queued, Call] | None = None
         self._precision = None
         if kernel not in (None, "blas"):
-            devices = session.router.machine().accelerators
+            devices = session.router.plans.machine().accelerators
             offered = sorted({each.name for device in devices for each in device.profile.kernels})
             if kernel not in offered:
                 known = "no chosen device has" if kernel in tuple(KERNELS) else "there is no"
@@ -104,7 +104,7 @@ class Batch:
                 problems.append(
                     Problem(m, n, k, dtype.name, dtype.itemsize, math.prod(batch), precision)
                 )
-        plans = (session.router.when_warm(x, self._only).plan for x in problems if x.flops)
+        plans = (session.router.plans.get(x, self._only).plan for x in problems if x.flops)
         return float(sum(plan.predicted_seconds for plan in plans))
 
     def __len__(self) -> int:
@@ -127,7 +127,8 @@ class Batch:
         precision, planned = session.precision(self._precision), []
         for group in grouping.groups(wave):
             problem = group.problem(precision)
-            if session.router.leaves_each_to_numpy(problem, self._only):
+            if reason := session.router.each_to_numpy(problem, self._only):
+                recording.explain(reason, problem.flops)
                 _by_numpy(group.products, problem, session, recording)
                 done.update(map(id, group.products))
             else:
@@ -153,4 +154,4 @@ def _by_numpy(
             np.matmul(each.a, each.b, each.out, dtype=summed_in(each.dtype))
     meter.spent(MULTIPLY, start)
     meter.flops += problem.flops
-    session.router.spent_on_blas(time.perf_counter() - start, problem.flops)
+    session.router.ran_each_on_numpy(problem, time.perf_counter() - start)

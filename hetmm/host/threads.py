@@ -64,6 +64,16 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
     return result
 
 
+def in_background(function: Callable[..., object], *arguments: Any) -> bool:
+    """Call it on a new daemon thread. False if none can start, as when exit has begun."""
+    thread = threading.Thread(target=function, args=arguments, name="hetmm-start", daemon=True)
+    try:
+        _thread.start_new_thread(thread.start, ())
+    except RuntimeError:
+        return False
+    return True
+
+
 class Workers:
     """Daemon threads that take calls from one queue, until this is closed or dropped."""
 

@@ -101,7 +101,8 @@ def _record(session: Session, reports: Sequence[Report], prefetcher: Meter, star
     for report in reports:
         for engine in report.engines:
             by_name[engine.name].append(engine)
-    session.recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())))
+    reason = reports[-1].reason if reports else "This rank had nothing to multiply."
+    session.recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())), reason)
     if session.recorder.trace:
         session.recorder.trace.add("distributed product", start, stop, [prefetcher])
 

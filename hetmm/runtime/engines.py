@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,8 +20,12 @@ from hetmm.host.copier import Channel, Helpers
 from hetmm.host.results import ResultMemory
 from hetmm.host.threads import Pending, Workers, uninterrupted
 from hetmm.planning.machine import BLAS
+from hetmm.planning.plan import Plan
+from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.schema import DeviceProfile
 from hetmm.runtime.inventory import Inventory
 from hetmm.runtime.job import Job
+from hetmm.runtime.starting import Starter
 
 _Result = TypeVar("_Result")
 
@@ -29,17 +34,28 @@ _LOOKS_BEFORE_GIVING_UP = 5  # at a job that is in its caller's code every time
 _WORTH_MAPPING_BYTES = 4 << 20
 
 _everyone: weakref.WeakSet[Engines] = weakref.WeakSet()
+_versions = itertools.count(1)
 
 
 class Engines:
-    def __init__(self, inventory: Inventory, dismissed: set[str] | None = None) -> None:
-        self.dismissed: set[str] = set() if dismissed is None else dismissed
-        self._inventory, self._ending = inventory, False
+    def __init__(self, inventory: Inventory, first: Engines | None = None) -> None:
+        """A spare set shares what the `first` knows."""
+        self.dismissed: dict[str, str] = first.dismissed if first else {}
+        """Each that has failed, with its fault."""
+        self.measured: dict[str, DeviceProfile] = first.measured if first else {}
+        """The profiles that engines have made for themselves."""
+        self.news: list[str] = first.news if first else []
+        """Warnings that arose outside any product, for the next to give."""
+        self.inventory, self._ending = inventory, False
         self._reset()
         _everyone.add(self)
 
     def _reset(self) -> None:
         self.started: dict[str, Engine] = {}
+        self.starter, self.version = Starter(), next(_versions)
+        """The version changes with anything that could change a plan."""
+        self._ready: dict[str, dict[str, frozenset[str]]] = {}
+        """By type and engine. The inner dicts are replaced, so any thread may read them."""
         self._workers: dict[str, Workers] = {}
         self._copying: tuple[Helpers, Channel] | None = None
         """The helpers, and the channel by which they map the pages of new results."""
@@ -50,7 +66,21 @@ class Engines:
         self._holder: int | None = None
         self._threads: set[int | None] = set()
         self._running: Job | None = None
-        self._may_be_busy = self._mapping = False
+        self._may_be_busy = self._mapping = self._aside = False
+
+    def changed(self) -> None:
+        self.version = next(_versions)
+
+    def ready_kernels(self, dtype: str) -> Mapping[str, frozenset[str]]:
+        """By engine, those that could run at once for results of this type."""
+        return {} if self._aside else self._ready.get(dtype, {})
+
+    def warm(self, plan: Plan) -> bool:
+        """Wait for the plan's devices to be ready. True if any was not, and now is."""
+        dtype, ready = plan.problem.result_dtype, self._ready.get(plan.problem.result_dtype, {})
+        planned = ((name, x.kernel) for name, x in plan.tiling.blockings.items() if name != BLAS)
+        wanted = {name: kernel for name, kernel in planned if kernel not in ready.get(name, ())}
+        return bool(wanted and self.in_turn(self.warm_all, np.dtype(dtype), wanted))
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """A new result. Only beside a device is the cost of new pages worth avoiding."""
@@ -66,8 +96,10 @@ class Engines:
     def run(self, job: Job) -> None:
         """A job that the running one may be waiting for gets a second set of engines."""
         if self.in_turn(job.run, self, job=job) is False:
-            spare = self._spare.setdefault(None, Engines(self._inventory, self.dismissed))
+            spare = self._spare.setdefault(None, Engines(self.inventory, self))
             spare.run(job)
+        for engine in tuple(self.started.values()):
+            self._note_profile(engine)
 
     def in_turn(self, action: Callable[..., Any], *arguments: Any, job: Job | None = None) -> Any:
         """Callers use the devices one at a time. False, with nothing done, if that could hang.
@@ -91,6 +123,26 @@ class Engines:
                 self._end_turn(me)
             raise
         return result
+
+    def if_free(self, action: Callable[[], None]) -> bool:
+        """Do it in turn, unless that takes more than a moment to come. Not for the main thread."""
+        if not self._turn.acquire(timeout=_LOOK_SECONDS):
+            return False
+        try:
+            return self.in_turn(action) is not False
+        finally:
+            self._turn.release()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Meanwhile no device is ready, so products that need not wait for their turn do not."""
+        try:
+            self._aside = True
+            self.changed()
+            yield
+        finally:
+            self._aside = False
+            self.changed()
 
     def _await_turn(self) -> bool:
         looks = 0
@@ -122,6 +174,27 @@ class Engines:
             raise SystemExit  # the interpreter may not end while a thread is in a driver
         return self.started.get(name) or uninterrupted(self._open, name)
 
+    def warm_all(self, dtype: np.dtype, kernels: Mapping[str, str]) -> dict[str, str]:
+        """Build a kernel on each engine, all at once. Returns what each that works will run."""
+        engines = {name: self.engine(name) for name in kernels if name not in self.dismissed}
+        starts = {x: self.submit(x, engines[x].warm, dtype, kernels[x], self.news) for x in engines}
+        running = {}
+        for name, start in starts.items():
+            try:
+                running[name] = start.result()
+                self.note_ready(engines[name], dtype.name, kernels[name])
+            except OutOfMemory:  # a job knows what to do about that
+                pass
+            except EngineFault as fault:
+                self.dismiss(name, self.news, fault)
+                running[name] = ""
+        return running
+
+    def warm_here(self, name: str, dtype: np.dtype, kernel: str) -> None:
+        if engine := self.started.get(name):
+            engine.warm(dtype, kernel, self.news)
+            self.note_ready(engine, dtype.name, kernel)
+
     def repeat(
         self, name: str, signature: Hashable, matrices: Sequence[np.ndarray], warnings: list[str]
     ) -> Meter | None:
@@ -152,12 +225,25 @@ class Engines:
     def dismiss(self, name: str, warnings: list[str], fault: EngineFault) -> None:
         """Never use this engine again."""
         warnings.append(f"{name} failed, so its work moves to other engines: {fault}")
-        self.dismissed.add(name)
-        self.submit(name, self.started.pop(name).close).result()
+        self.dismissed[name] = str(fault)
+        for dtype, ready in tuple(self._ready.items()):
+            self._ready[dtype] = {each: ready[each] for each in ready if each != name}
+        self.changed()
+        if engine := self.started.pop(name, None):
+            self.submit(name, engine.close).result()
 
     def _open(self, name: str) -> Engine:
         with self._opening:
-            machine = self._inventory.machine
+            if name not in self.started:
+                self.started[name] = self.spare_engine(name)
+            return self.started[name]
+
+    # These do not.
+
+    def spare_engine(self, name: str) -> Engine:
+        """A new one for that device. It may be warmed, but may run nothing until it is adopted."""
+        with self._opening:
+            machine = self.inventory.machine
             if self._copying is None:
                 cores = min(machine.host.cores, processor.cores())
                 helpers = Helpers(cores, len(machine.accelerators))
@@ -165,17 +251,33 @@ class Engines:
             for each in {name, BLAS} - self._workers.keys():
                 self._workers[each] = Workers(1, "hetmm-engine")
                 self._threads.add(self._workers[each].threads[0].ident)
-            if name not in self.started:
-                index = [each.name for each in machine.accelerators].index(name)
-                self.started[name] = hardware.open_engine(
-                    name,
-                    self._inventory.devices[name],
-                    machine.accelerators[index].profile,
-                    self._copying[0].channels(index),
-                )
-            return self.started[name]
+            index = [each.name for each in machine.accelerators].index(name)
+            return hardware.open_engine(
+                name,
+                self.inventory.devices[name],
+                machine.accelerators[index].profile,
+                self._copying[0].channels(index),
+            )
 
-    # These do not.
+    def adopt(self, engine: Engine) -> bool:
+        """False if its device has an engine already, or has failed."""
+        with self._opening:
+            name = engine.name
+            return name not in self.dismissed and self.started.setdefault(name, engine) is engine
+
+    def note_ready(self, engine: Engine, dtype: str, kernel: str) -> None:
+        self._note_profile(engine)
+        ready = self._ready.get(dtype, {})
+        kernels = ready.get(engine.name, frozenset([PORTABLE])) | {kernel}
+        self._ready[dtype] = {**ready, engine.name: kernels}
+        self.changed()
+
+    def _note_profile(self, engine: Engine) -> None:
+        if engine.profile is not self.measured.get(engine.name):
+            given = (each.profile for each in self.inventory.machine.accelerators)
+            if not any(engine.profile is each for each in given):
+                self.measured[engine.name] = engine.profile
+                self.changed()
 
     def tidy(self) -> None:
         """Free released operands' blocks now. Where that cannot be, the next job does it."""
@@ -183,7 +285,7 @@ class Engines:
             engines.in_turn(engines._tidy)
 
     def _tidy(self) -> None:
-        for engine in self.started.values():
+        for engine in tuple(self.started.values()):
             engine.tidy()
 
     def close(self, ending: bool = False) -> None:
@@ -199,7 +301,10 @@ class Engines:
             pass
 
     def _close(self) -> None:
+        self.starter.stop()
         with self._opening:
+            self._ready = {}
+            self.changed()
             while self.started:
                 self.started.popitem()[1].close()
             self._threads = set()
@@ -212,6 +317,8 @@ class Engines:
         while self._retired:
             self._retired[-1].close()
             self._retired.pop()
+        if not self._ending:
+            self.starter = Starter()
 
 
 def _after_fork() -> None:

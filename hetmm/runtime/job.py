@@ -14,7 +14,7 @@ from hetmm.engines.blas import engine as blas
 from hetmm.engines.protocol import Stopped, Work
 from hetmm.errors import DeviceError, EngineFault, OutOfMemory
 from hetmm.host import processor
-from hetmm.host.threads import Pending
+from hetmm.host.threads import Pending, uninterrupted
 from hetmm.operands.call import Product
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import Matrix
@@ -43,6 +43,7 @@ class Prepared:
 
     plan: Plan
     lanes: tuple[Lane, ...] | None = None
+    runs: int = 0
 
 
 class Job:
@@ -69,6 +70,17 @@ class Job:
         self._retries: list[str] = []
         self._faults: list[str] = []
         self._declined = False
+        self.superseded: Callable[[], bool] | None = None
+        """For one product. Once it is true, `run` returns with what is still to do in `left`."""
+        self.left: list[list[Tile]] = []
+
+    @property
+    def went_to_plan(self) -> bool:
+        return self._as_planned
+
+    def change_plan(self, prepared: Prepared) -> None:
+        """The next `run` does what is left by this plan."""
+        self._planned, self._machine = [(self._products[0], prepared)], prepared.plan.machine
 
     @property
     def in_callers_code(self) -> bool:
@@ -82,11 +94,13 @@ class Job:
             for device in self._machine.accelerators if engines.dismissed else ():
                 if device.name in engines.dismissed:  # while this job awaited its turn
                     self._do_without(device.name)
-            if len(self._planned) == 1:
+            if self.left or self.superseded:
+                self._run_until_superseded(self._planned[0][1].plan)
+            elif len(self._planned) == 1:
                 self._run_one(*self._planned[0])
             else:
                 self._run_together()
-            if self._progress:
+            if self._progress and not self.left:
                 self._progress.finish()
         except BaseException:
             self.cancel()
@@ -130,6 +144,17 @@ class Job:
                 total = sums.sum(axis=0, dtype=sums.dtype)
             product.sink.pour(problem.whole, Matrix(total))
 
+    def _run_until_superseded(self, plan: Plan) -> None:
+        regions, self.left = self.left or list(tasks.regions(plan)), []
+        for boxes in regions:
+            if not (self.superseded and self.superseded()) and self._as_planned:
+                boxes = self._attempt(tasks.lanes(plan, boxes))
+            if boxes and self.superseded and self.superseded() and self._as_planned:
+                self.left.append(boxes)
+            elif boxes:
+                self.superseded = None
+                self._complete(boxes)
+
     def _run_together(self) -> None:
         boxes = [x.problem.whole._replace(part=i) for i, x in enumerate(self._products)]
         if self._as_planned:
@@ -163,6 +188,8 @@ class Job:
             works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
             works[-1].job = works[0].job
             runs.append(engine.run if engine else blas.run if alone else self._run_blas_beside)
+        for work in works if self.superseded else ():
+            work.superseded, work.fixed = self.superseded, False
         if kind is SharedWork:
             self._share(works)
         self._works = works
@@ -172,7 +199,9 @@ class Job:
         fresh = self._products[0].fresh
         if fresh is not None and not (alone and engine is None):
             engines.map_pages(fresh)
-        if alone and (engine is None or engine.is_warm(works[0])):
+        if alone and engine is None and self.superseded:
+            faults = [uninterrupted(self._run_lane, self._run_blas_while_starting, works[0])]
+        elif alone and (engine is None or engine.is_warm(works[0])):
             faults = [self._run_lane(runs[0], works[0])]
         else:
             for run, work in zip(runs, works, strict=True):
@@ -181,7 +210,7 @@ class Job:
             self._runs = []
         if self.cancelled:
             raise SystemExit  # the interpreter is exiting, so this daemon thread ends quietly
-        if alone and not (faults[0] or works[0].declined):
+        if alone and not (faults[0] or works[0].declined or self.superseded):
             return []
         for work, fault in zip(works, faults, strict=True):
             self._learn(work, fault)
@@ -212,6 +241,11 @@ class Job:
 
     def _run_blas_beside(self, work: Work) -> None:
         with processor.blas_held_to(max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES))):
+            blas.run(work)
+
+    def _run_blas_while_starting(self, work: Work) -> None:
+        """BLAS's threads wait for one another, so all would slow for one that shared its core."""
+        with processor.blas_held_to(max(2, self._machine.host.cores - 1)):
             blas.run(work)
 
     def _learn(self, work: LaneWork, fault: EngineFault | None) -> None:

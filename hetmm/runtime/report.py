@@ -38,11 +38,19 @@ class Report:
     seconds: float
     engines: tuple[EngineReport, ...]
     """Those that were given work."""
+    reason: str = ""
+    """One sentence: why these engines ran the call."""
+
+
+Reason = object
+"""Its `str` is the sentence, which few calls are asked for."""
+
+TOO_BRIEF = "NumPy ran it, since it is too brief for a device to help."
 
 
 class _Last(threading.local):
-    call: Report | tuple[float, int | Meter | dict[str, Meter]] = Report(0.0, ())
-    """Until it is asked for: its seconds, with its meters or, if NumPy got it whole, its flops."""
+    call: Report | tuple[float, int | Meter | dict[str, Meter], Reason] = Report(0.0, ())
+    """Until it is asked for: its seconds; its meters or, if NumPy got it whole, flops; and why."""
 
 
 class Recorder:
@@ -54,12 +62,12 @@ class Recorder:
         """Of this thread's last call."""
         if isinstance(call := self.last.call, Report):
             return call
-        seconds, counts = call
+        seconds, counts, reason = call
         if isinstance(counts, int):
             engines = [EngineReport(BLAS, "blas", "blas", counts, compute_seconds=seconds)]
         else:
             engines = list(map(_read, [counts] if isinstance(counts, Meter) else counts.values()))
-        self.last.call = report = Report(seconds, tuple(engines))
+        self.last.call = report = Report(seconds, tuple(engines), str(reason))
         return report
 
 
@@ -69,6 +77,7 @@ class Recording:
     def __init__(self, recorder: Recorder, label: object, start: float) -> None:
         self.meters: dict[str, Meter] = {}
         self.warnings: list[str] = []
+        self._reason: tuple[int, Reason] = 0, "There was nothing to multiply."
         self._trace, self._last = recorder.trace, recorder.last
         self._label, self._start = label, start
 
@@ -77,12 +86,17 @@ class Recording:
             self.meters[engine] = Meter(engine, kind, tracing=self._trace is not None)
         return self.meters[engine]
 
+    def explain(self, reason: Reason, flops: int) -> None:
+        """A call of several products gives the reason of its largest."""
+        if flops >= self._reason[0]:
+            self._reason = flops, reason
+
     def __enter__(self) -> Recording:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         stop = time.perf_counter()
-        self._last.call = stop - self._start, self.meters
+        self._last.call = stop - self._start, self.meters, self._reason[1]
         if self._trace and error is None:
             self._trace.add(str(self._label), self._start, stop, self.meters.values())
         if not isinstance(error, DeviceError):  # whose message tells of the faults itself

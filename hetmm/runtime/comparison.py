@@ -1,0 +1,97 @@
+"""Settles by whole calls whether BLAS or the devices do one problem sooner. It reads no clock.
+
+The model picks the first leader. If the other side is within the model's error, it gets a *trial*
+of a few calls. The lead changes only by a trial, and each side counts its best recent call, so an
+odd timing changes nothing. Both plans are kept throughout, with their scripts and direct calls.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hetmm import units
+from hetmm.runtime.corrections import TOLERANCE
+from hetmm.runtime.job import Prepared
+
+SHARE_FOR_TRIALS = 0.02
+"""Of the time of a program's products, the most that is lost to trying a loser again."""
+
+_CALLS = {False: 2, True: 3}  # to time BLAS and the devices, whose third call is the direct one
+_REMEMBERED_CALLS = 3
+_WORTH_THE_LEAD = 0.95
+_FIRST_LOSS_SECONDS = 0.1  # what a first trial may be expected to lose, with nothing yet earned
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0  # BLAS's threads spin for 0.1 s after it
+_UPSET = 2.0  # a leader so many times slower than the loser was does not wait out the pause
+
+
+class Standing(NamedTuple):
+    """A comparison at one moment. Its `str` says why the side got the call."""
+
+    side: bool
+    on_trial: bool
+    plans: dict[bool, Prepared]
+    times: dict[bool, tuple[float, ...]]
+
+    def __str__(self) -> str:
+        against = f"against {self._figure(not self.side)} on {self._names(not self.side)}"
+        if self.on_trial:
+            return f"It was a trial of {self._names(self.side)}, {against}."
+        return f"It takes {self._figure(self.side)} on {self._names(self.side)}, {against}."
+
+    def _names(self, side: bool) -> str:
+        return " with ".join(self.plans[side].plan.engines)
+
+    def _figure(self, side: bool) -> str:
+        if times := self.times[side]:
+            return f"a measured {units.seconds(min(times))}"
+        return f"a predicted {units.seconds(self.plans[side].plan.predicted_seconds)}"
+
+
+class Comparison:
+    """A side is True for the devices, and False for BLAS."""
+
+    def __init__(self) -> None:
+        self.on_devices = False
+        """The side that gets the next call."""
+        self._favourite: bool | None = None
+        self._plans: dict[bool, Prepared] = {}
+        self._restart(on_host=())
+
+    def _restart(self, on_host: tuple[float, ...]) -> None:
+        self._times: dict[bool, tuple[float, ...]] = {False: on_host, True: ()}
+        self._on_trial, self._earned_seconds = False, 0.0
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+
+    def between(self, host: Prepared, devices: Prepared, favourite: bool) -> None:
+        """Name the plans, and the model's favourite. An unchanged one keeps its times."""
+        if favourite != self._favourite or devices is not self._plans.get(True):
+            self._restart(self._times[False] if favourite == self._favourite else ())
+            self._favourite = self.on_devices = favourite
+        self._plans = {False: host, True: devices}
+
+    def took(self, side: bool, seconds: float) -> None:
+        times = self._times
+        times[side] = (*times[side], seconds)[-_REMEMBERED_CALLS:]
+        if side != self.on_devices or len(times[side]) < _CALLS[side]:
+            return
+        ours, theirs = min(times[side]), times[not side]
+        if self._on_trial:
+            self._on_trial, self._earned_seconds = False, 0.0
+            self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
+            if theirs and ours > _WORTH_THE_LEAD * min(theirs):
+                self.on_devices = not side
+            return
+
+        self._earned_seconds += min(seconds, ours)
+        predicted = self._plans[not side].plan.predicted_seconds
+        if not theirs and predicted > TOLERANCE * ours:
+            return
+        expected = min(theirs, default=predicted)
+        loss = _CALLS[not side] * (expected - ours)
+        allowance = SHARE_FOR_TRIALS * self._earned_seconds + (0 if theirs else _FIRST_LOSS_SECONDS)
+        rested = not theirs or self._earned_seconds > self._pause_seconds
+        if (rested and loss <= allowance) or ours > _UPSET * expected:
+            times[not side], self._on_trial, self.on_devices = (), True, not side
+
+    def reason(self) -> Standing:
+        return Standing(self.on_devices, self._on_trial, self._plans, self._times.copy())

@@ -1,0 +1,233 @@
+"""BLAS works while real devices start. They join it, and the process may fork or end meanwhile."""
+
+import dataclasses
+import threading
+
+import numpy as np
+import pytest
+from machines import H200
+from processes import Script
+from support import launches, whole_numbers
+
+import hetmm
+from hetmm.engines import hardware, precompiling
+from hetmm.engines.opencl import engine
+from hetmm.engines.opencl.kernels import trials
+from hetmm.errors import EngineFault
+from hetmm.profiles import files
+from hetmm.profiles.schema import Rate
+from hetmm.runtime.corrections import Correction
+from hetmm.scheduler import session_of
+
+PATIENCE_SECONDS = 120
+A, B = whole_numbers((600, 500)), whole_numbers((500, 700), seed=1)
+
+pytestmark = pytest.mark.filterwarnings("error::hetmm.DeviceWarning")
+
+
+@pytest.fixture
+def slow_host(device, monkeypatch):
+    """A profile by which A @ B takes BLAS seconds and the device none, and that stays so."""
+    monkeypatch.setattr(Correction, "note", lambda *_: False)
+    slow = (Rate(64, 1e8),)
+    return dataclasses.replace(
+        H200,
+        host=dataclasses.replace(H200.host, float32_blas=slow, float64_blas=slow),
+        devices=(
+            dataclasses.replace(H200.devices[0], name=hetmm.devices()[device].name, driver=""),
+        ),
+    )
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """No kernel is built until it is set."""
+    opened, warm = threading.Event(), engine.OpenCLEngine.warm
+
+    def held(*arguments):
+        assert opened.wait(PATIENCE_SECONDS)
+        return warm(*arguments)
+
+    monkeypatch.setattr(engine.OpenCLEngine, "warm", held)
+    yield opened
+    opened.set()
+
+
+def await_start(scheduler):
+    starter, pause = session_of(scheduler).engines.starter, threading.Event()
+    for _ in range(PATIENCE_SECONDS * 100):
+        if not starter.busy:
+            return
+        pause.wait(0.01)
+    pytest.fail("the start does not end")
+
+
+def test_blas_answers_while_the_device_starts(device, slow_host, gate):
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        for _ in range(2):
+            np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+            assert not launches(scheduler)
+            assert "starting" in scheduler.report.reason
+        gate.set()
+        await_start(scheduler)
+        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        assert launches(scheduler)
+        assert hetmm.devices()[device].name in scheduler.report.reason
+
+
+def test_the_device_joins_the_running_product_and_beta_is_applied_once(device, slow_host, gate):
+    def progress(done, total):
+        told.append((done, total))
+        if not gate.is_set():
+            gate.set()
+            await_start(scheduler)
+
+    told, c = [], whole_numbers((600, 700), seed=2)
+    expected = A @ B + 2 * c
+    with hetmm.Scheduler([device], profile=slow_host, progress=progress) as scheduler:
+        np.testing.assert_array_equal(scheduler.gemm(A, B, c, beta=2.0), expected)
+        on_blas, on_device = scheduler.report.engines
+        assert on_device.launches
+        assert 0 < on_blas.flops == 2 * 600 * 700 * 500 - on_device.flops
+        assert "joined" in scheduler.report.reason
+    assert [done == total for done, total in told] == [False] * (len(told) - 1) + [True]
+
+
+def test_the_portable_kernel_works_while_a_faster_one_compiles(
+    device, slow_host, pretend, monkeypatch
+):
+    def checked(queue, name, real, *_, **__):
+        kernel = portable(queue, "portable", real)
+        if name != "portable":
+            reached.set()
+            assert compiled.wait(PATIENCE_SECONDS)
+        return kernel
+
+    portable, reached, compiled = trials.checked, threading.Event(), threading.Event()
+    pretend(device, kernels={"float32": ("mma-bf16x6", "portable")})
+    monkeypatch.setattr(trials, "checked", checked)
+    monkeypatch.setattr(trials, "outruns", lambda *_: False)
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        scheduler.matmul(A, B)
+        assert reached.wait(PATIENCE_SECONDS)
+        try:
+            np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        finally:
+            compiled.set()
+        assert launches(scheduler)
+        await_start(scheduler)
+        assert list(session_of(scheduler).engines.ready_kernels("float32").values()) == [
+            {"portable", "mma-bf16x6"}
+        ]
+
+
+def test_a_device_that_fails_to_start_is_told_of_by_the_next_call(device, slow_host, monkeypatch):
+    def broken(*_):
+        assert failing.wait(PATIENCE_SECONDS)
+        raise EngineFault("no context")
+
+    failing = threading.Event()
+    monkeypatch.setattr(engine.OpenCLEngine, "warm", broken)
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        scheduler.matmul(A, B)
+        failing.set()
+        await_start(scheduler)
+        with pytest.warns(hetmm.DeviceWarning, match="no context"):
+            np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        assert "no chosen device works" in scheduler.report.reason
+
+
+def test_ctrl_c_while_it_starts_leaves_the_start_to_finish(device, slow_host, gate):
+    def progress(done, total):
+        if not gate.is_set():
+            raise KeyboardInterrupt
+
+    with hetmm.Scheduler([device], profile=slow_host, progress=progress) as scheduler:
+        with pytest.raises(KeyboardInterrupt):
+            scheduler.matmul(A, B)
+        gate.set()
+        await_start(scheduler)
+        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        assert launches(scheduler)
+
+
+def test_closing_stops_the_start_and_a_later_call_begins_it_again(device, slow_host):
+    before = set(threading.enumerate())
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        scheduler.matmul(A, B)
+        scheduler.close()
+        for thread in set(threading.enumerate()) - before:
+            thread.join(PATIENCE_SECONDS)
+            assert not thread.is_alive(), thread.name
+        scheduler.matmul(A, B)
+        await_start(scheduler)
+        scheduler.matmul(A, B)
+        assert launches(scheduler)
+
+
+def test_fork_and_exit_at_any_stage_of_a_start(device):
+    def script(forks):
+        return Script(f"""
+            import os, time
+            from hetmm.runtime import routing
+
+            routing._LOOKING_SECONDS = 0
+            os.environ["HETMM_DEVICES"] = "{device}"
+            scheduler = hetmm.Scheduler(k1=10**6)
+            launches(scheduler)
+            assert "starting" in scheduler.report.reason
+            for _ in range({forks}):
+                if not (child := os.fork()):
+                    sys.exit(7 + launches(scheduler))
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+                time.sleep(0.1)
+        """)
+
+    for each in [script(0), script(4)]:
+        each.assert_succeeds()
+
+
+def test_a_helper_fills_the_caches_once(device, tmp_path, monkeypatch):
+    def compilation():
+        return precompiling.Compilation(gpu, H200.devices[0], np.dtype("float32"), ["portable"])
+
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    gpu = dataclasses.replace(hardware.devices()[device], kind="gpu")
+    first, second = compilation(), compilation()
+    assert first.begin()
+    assert second.begin()
+    while not second.await_kernel("portable"):
+        pass
+    assert len(list(tmp_path.glob("built-*-portable"))) == 1
+    assert not compilation().begin()
+
+
+def test_with_no_cache_to_write_there_is_nothing_to_wait_for(device, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "file" / "hetmm")
+    gpu = dataclasses.replace(hardware.devices()[device], kind="gpu")
+    compilation = precompiling.Compilation(gpu, H200.devices[0], np.dtype("float32"), ["portable"])
+    assert compilation.await_kernel("portable")
+
+
+def test_every_path_gives_one_sentence(device):
+    small, batch_reasons = np.ones((8, 8), "float32"), []
+    with hetmm.Scheduler([device], use_cpu=False) as forced, hetmm.Scheduler([]) as alone:
+        for scheduler, a, b, words in [
+            *[(forced, small, 2 * small, "use_cpu=False")] * 3,  # the third is a direct call
+            (forced, small[:0], small, "nothing to multiply"),
+            (alone, small, small, "too brief"),
+            (alone, A, B, "no chosen device"),
+            (alone, A[:200].astype(object), B[:, :9].astype(object), "NumPy"),
+        ]:
+            scheduler.matmul(a, b)
+            assert words in (reason := scheduler.report.reason)
+            assert reason.endswith(".")
+            assert ". " not in reason
+        for kernel in "blas", "portable":
+            batch = hetmm.Batch(forced, kernel=kernel)
+            batch.add(small, 2 * small)
+            batch.execute()
+            batch_reasons.append(f"kernel={kernel!r}" in forced.report.reason)
+    assert batch_reasons == [True, True]
+    assert not list(files.user_folder().glob("*"))  # nothing that was learned is stored
