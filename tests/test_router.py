@@ -62,8 +62,8 @@ def test_products_too_brief_for_any_device_never_pay_for_listing_them():
 def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
     program = Program()
     times(program, Problem(*sizes), 2000)
-    assert program.listed
     assert not program.engines.started
+    assert not program.engines.starter.busy
     assert program.router.leaves_to_numpy(*sizes, np.dtype("float32"))
 
 

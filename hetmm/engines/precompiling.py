@@ -27,6 +27,7 @@ from hetmm.host.threads import in_background
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _LOOK_SECONDS = 0.05
+_HOST_FOLDER = Path(processor.__file__).parent
 
 
 class Compilation:
@@ -79,14 +80,11 @@ def _is_python(executable: str | None) -> bool:
 
 
 def _key(device: Device, profile: DeviceProfile, dtype: np.dtype) -> str:
-    files = (*resources.folder("opencl_kernels").iterdir(), *_HOST_FOLDER.glob("*.py"))
+    files = (*resources.folder("opencl_kernels").glob("*.cl"), *_HOST_FOLDER.glob("*.py"))
     sources = hashlib.sha256(b"".join(each.read_bytes() for each in sorted(files))).digest()
     shapes = [sorted(kernel.parameters.items()) for kernel in profile.kernels]
     facts = sources, device.name, device.driver, processor.name(), dtype.name, shapes
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-_HOST_FOLDER = Path(processor.__file__).parent
 
 
 def _spawn(request: int) -> None:

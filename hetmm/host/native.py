@@ -1,7 +1,7 @@
 """The functions of `loops` and `lines` as machine code, which runs without the GIL.
 
 The code is kept in the user's cache folder, so that only a machine's first process imports numba.
-Importing it and loading from its own cache would add about half a second to a device's start.
+docs/architecture.md says why numba's own cache will not do.
 """
 
 from __future__ import annotations

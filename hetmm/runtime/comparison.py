@@ -50,11 +50,11 @@ class Standing(NamedTuple):
 class Comparison:
     """A side is True for the devices, and False for BLAS."""
 
-    def __init__(self) -> None:
-        self.on_devices = False
+    def __init__(self, host: Prepared, devices: Prepared, favourite: bool) -> None:
+        """`favourite` is the side that the model prefers."""
+        self._plans, self._favourite = {False: host, True: devices}, favourite
+        self.on_devices = favourite
         """The side that gets the next call."""
-        self._favourite: bool | None = None
-        self._plans: dict[bool, Prepared] = {}
         self._restart(on_host=())
 
     def _restart(self, on_host: tuple[float, ...]) -> None:
@@ -62,19 +62,19 @@ class Comparison:
         self._on_trial, self._earned_seconds = False, 0.0
         self._pause_seconds = _FIRST_PAUSE_SECONDS
 
-    def between(self, host: Prepared, devices: Prepared, favourite: bool) -> None:
-        """Name the plans, and the model's favourite. An unchanged one keeps its times."""
-        if favourite != self._favourite or devices is not self._plans.get(True):
+    def update(self, host: Prepared, devices: Prepared, favourite: bool) -> None:
+        """Follow the model, if it has changed its mind or the devices' plan."""
+        if favourite != self._favourite or devices is not self._plans[True]:
             self._restart(self._times[False] if favourite == self._favourite else ())
             self._favourite = self.on_devices = favourite
         self._plans = {False: host, True: devices}
 
     def took(self, side: bool, seconds: float) -> None:
         times = self._times
-        times[side] = (*times[side], seconds)[-_REMEMBERED_CALLS:]
-        if side != self.on_devices or len(times[side]) < _CALLS[side]:
+        recent = times[side] = (*times[side], seconds)[-_REMEMBERED_CALLS:]
+        if side != self.on_devices or len(recent) < _CALLS[side]:
             return
-        ours, theirs = min(times[side]), times[not side]
+        ours, theirs = min(recent), times[not side]
         if self._on_trial:
             self._on_trial, self._earned_seconds = False, 0.0
             self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)

@@ -15,7 +15,8 @@ from hetmm.planning import cost
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem
-from hetmm.profiles.schema import HostProfile, Rate, rate_at
+from hetmm.profiles.rates import scaled
+from hetmm.profiles.schema import HostProfile, rate_at
 
 TOLERANCE = 3.0
 """A rate that is right within this factor stands. Hosts of one name differ twofold."""
@@ -143,9 +144,6 @@ class Corrections:
         arithmetic, link = (self._of(engine, stage, problem) for stage in (_ARITHMETIC, _LINK))
         return arithmetic.pardon(_octave(problem)) | link.pardon(_octave(problem))
 
-    def forget(self, engine: str) -> None:
-        self._all = {key: each for key, each in self._all.copy().items() if key[0] != engine}
-
     def _note(
         self,
         engine: str,
@@ -193,14 +191,10 @@ def _link_seconds(host: HostProfile, device: Accelerator, plan: Plan) -> float:
     return cost.on_device(host, problem, device, blocking, whole).seconds
 
 
-def _slowed(rates: tuple[Rate, ...], factor: float) -> tuple[Rate, ...]:
-    return tuple(Rate(rate.size, rate.flops_per_second / factor) for rate in rates)
-
-
 def _slowed_host(host: HostProfile, factor: float) -> HostProfile:
     if factor == 1:
         return host
-    single, double = _slowed(host.float32_blas, factor), _slowed(host.float64_blas, factor)
+    single, double = scaled(host.float32_blas, 1 / factor), scaled(host.float64_blas, 1 / factor)
     return replace(host, float32_blas=single, float64_blas=double)
 
 
@@ -215,5 +209,7 @@ def _slowed_device(device: Accelerator, arithmetic: float, traffic: float) -> Ac
         call_seconds=link.call_seconds * traffic,
         launch_seconds=link.launch_seconds * traffic,
     )
-    kernels = tuple(replace(x, rates=_slowed(x.rates, arithmetic)) for x in device.profile.kernels)
+    kernels = tuple(
+        replace(x, rates=scaled(x.rates, 1 / arithmetic)) for x in device.profile.kernels
+    )
     return replace(device, profile=replace(device.profile, link=link, kernels=kernels))

@@ -21,7 +21,7 @@ from hetmm.host.results import ResultMemory
 from hetmm.host.threads import Pending, Workers, uninterrupted
 from hetmm.planning.machine import BLAS
 from hetmm.planning.plan import Plan
-from hetmm.profiles.kernels import PORTABLE
+from hetmm.profiles.kernels import KERNELS, PORTABLE
 from hetmm.profiles.schema import DeviceProfile
 from hetmm.runtime.inventory import Inventory
 from hetmm.runtime.job import Job
@@ -255,7 +255,7 @@ class Engines:
             return hardware.open_engine(
                 name,
                 self.inventory.devices[name],
-                machine.accelerators[index].profile,
+                self.measured.get(name, machine.accelerators[index].profile),
                 self._copying[0].channels(index),
             )
 
@@ -268,7 +268,9 @@ class Engines:
     def note_ready(self, engine: Engine, dtype: str, kernel: str) -> None:
         self._note_profile(engine)
         ready = self._ready.get(dtype, {})
-        kernels = ready.get(engine.name, frozenset([PORTABLE])) | {kernel}
+        witness = KERNELS[kernel].witness
+        built = {PORTABLE, witness.reserve if witness else kernel, kernel}
+        kernels = ready.get(engine.name, frozenset()) | built
         self._ready[dtype] = {**ready, engine.name: kernels}
         self.changed()
 

@@ -14,7 +14,6 @@ from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem
 from hetmm.profiles.kernels import PORTABLE
-from hetmm.profiles.schema import DeviceProfile
 from hetmm.runtime.corrections import Corrections
 from hetmm.runtime.engines import Engines
 from hetmm.runtime.inventory import Inventory
@@ -46,8 +45,6 @@ class Plans:
     def __init__(self, options: Options, inventory: Inventory, engines: Engines) -> None:
         self._options, self._inventory, self._engines = options, inventory, engines
         self._corrections = Corrections()
-        self._profiles: dict[str, DeviceProfile] = {}
-        """Those to which the corrections apply."""
         self._prepared: dict[tuple[Problem, Restriction], tuple[int, Prepared]] = {}
 
     def get(self, problem: Problem, only: Restriction = ANY) -> Prepared:
@@ -97,6 +94,12 @@ class Plans:
         use_cpu = machine.use_cpu and only.use_cpu and not kernel
         return replace(machine, accelerators=tuple(devices), use_cpu=use_cpu)
 
+    def is_all_ready(self, problem: Problem) -> bool:
+        """Whether every device has built its best kernel for the problem."""
+        ready = self._engines.ready_kernels(problem.result_dtype)
+        best = ((x.name, x.kernels(problem)[:1]) for x in self.machine().accelerators)
+        return all(each.name in ready.get(name, ()) for name, first in best for each in first)
+
     def has_choice(self) -> bool:
         """Whether the options leave it to the model which devices work, or whether any does."""
         rules = self._inventory.host_only
@@ -135,9 +138,6 @@ class Plans:
         profile = self._engines.measured.get(device.name)
         if profile is None or self._options.deterministic:
             return device
-        if self._profiles.get(device.name) is not profile:
-            self._profiles[device.name] = profile
-            self._corrections.forget(device.name)
         allowed = (each.name for each in device.profile.kernels)
         return replace(device, profile=profile).with_kernels(*allowed)
 

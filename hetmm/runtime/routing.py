@@ -32,6 +32,7 @@ from hetmm.runtime.report import TOO_BRIEF, Reason
 
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
 _UNPLANNED_SECONDS = 0.1  # the longest product that skips planning
+_WORTH_A_PLAN_SECONDS = 0.01  # for a thin product, which starts a device only if the model says so
 _STUDIED_RUNS = 5  # after these, a run that takes about its predicted time has nothing to teach
 WORTH_JOINING_SECONDS = 0.3
 
@@ -39,6 +40,8 @@ _TOO_SOON = "BLAS ran it, since the products so far are too brief to be worth st
 _STARTING = "BLAS ran it while the devices were starting."
 _NO_DEVICE = "BLAS ran it, since no chosen device works and has a kernel for it."
 _NO_GAIN = "BLAS ran it, since no device is expected to be faster at this size and shape."
+
+_READY, _JOINABLE = Restriction(ready=True), ON_HOST._replace(joinable=True)
 
 _Shape = tuple[int, int, int, np.dtype]
 
@@ -166,7 +169,8 @@ class Router:
             why.took(on_devices, seconds)
         if not on_devices and problem.flops >= 2 * TINY_VOLUME:
             self._blas_seconds += max(0.0, seconds - BRIEF_SECONDS)
-            if seconds > BRIEF_SECONDS and self._is_free():
+            least = BRIEF_SECONDS if is_bulky(problem) else _WORTH_A_PLAN_SECONDS
+            if seconds > least and self._is_free():
                 self._start_if_worthwhile(problem, 0.0)
         if self._prober.is_due(engines, seconds) and is_bulky(problem):
             devices = self._engines.ready_kernels(problem.result_dtype)
@@ -207,40 +211,42 @@ class Router:
         return prepared
 
     def _chosen(self, problem: Problem) -> Route:
+        """Among the engines that are ready, after any starting and probing that is due."""
         plans, engines = self.plans, self._engines
-        if self._waits or problem.left.kept or problem.right.kept:
+        waits = self._waits or problem.left.kept or problem.right.kept
+        if waits and problem not in self._comparisons and not plans.is_all_ready(problem):
             self._awaited(problem, ANY)
         self._start_if_worthwhile(problem, plans.get(problem, ON_HOST).plan.predicted_seconds)
+        version, starting = engines.version, engines.starter.busy  # before looking at what is ready
         if (ready := engines.ready_kernels(problem.result_dtype)) and is_bulky(problem):
             self._prober.probe_new((BLAS, *ready), problem, self._timer)
-        version, starting = (
-            engines.version,
-            engines.starter.busy,
-        )  # in this order, to miss no change
-        on_host, only = plans.get(problem, ON_HOST), Restriction(ready=True)
         self._revise_numpy_rule()
 
-        rival = plans.get(problem, only._replace(use_cpu=False)) if ready else on_host
-        if rival.plan.engines == (BLAS,):
-            if starting and on_host.plan.predicted_seconds > WORTH_JOINING_SECONDS:
-                only = ON_HOST._replace(joinable=True)
-                return Route(plans.get(problem, only), _STARTING, only, version)
-            if engines.starter.listed and not starting:
-                self._note_if_one_call(on_host.plan, self._why_not_a_device())
-            return Route(on_host, self._why_not_a_device())
+        on_host = plans.get(problem, ON_HOST)
+        if ready and (route := self._compared(problem, on_host)):
+            return route._replace(version=version) if starting else route
+        if starting and on_host.plan.predicted_seconds > WORTH_JOINING_SECONDS:
+            return Route(plans.get(problem, _JOINABLE), _STARTING, _JOINABLE, version)
+        reason = self._why_not_a_device()
+        if engines.starter.listed and not starting:
+            self._note_if_one_call(on_host.plan, reason)
+        return Route(on_host, reason)
 
-        best = plans.get(problem, only)
-        favourite = best.plan.engines != (BLAS,)
-        if favourite and BLAS in best.plan.engines:
-            rival = best
-        if len(self._comparisons) >= MOST_REMEMBERED:
-            self._comparisons, self._numpy_shapes = {}, {}
-        comparison = self._comparisons.get(problem) or self._comparisons.setdefault(
-            problem, Comparison()
-        )
-        comparison.between(on_host, rival, favourite)
+    def _compared(self, problem: Problem, on_host: Prepared) -> Route | None:
+        """None if no device that is ready has a kernel for it."""
+        rival = self.plans.get(problem, _READY)
+        if not (favourite := rival.plan.engines != (BLAS,)):
+            rival = self.plans.get(problem, _READY._replace(use_cpu=False))
+            if rival.plan.engines == (BLAS,):
+                return None
+        if comparison := self._comparisons.get(problem):
+            comparison.update(on_host, rival, favourite)
+        else:
+            if len(self._comparisons) >= MOST_REMEMBERED:
+                self._comparisons, self._numpy_shapes = {}, {}
+            comparison = self._comparisons[problem] = Comparison(on_host, rival, favourite)
         if comparison.on_devices:
-            return Route(rival, comparison, only, version if starting else None)
+            return Route(rival, comparison, _READY)
         self._note_if_one_call(on_host.plan, comparison)
         return Route(on_host, comparison)
 
@@ -253,6 +259,8 @@ class Router:
         engines = self._engines
         worthwhile = engines.started or self._blas_seconds + seconds > _LOOKING_SECONDS
         if not worthwhile or problem.flops < 2 * TINY_VOLUME or engines.starter.was_asked(problem):
+            return
+        if self._waits and engines.ready_kernels(problem.result_dtype):
             return
         if bulky := is_bulky(problem):
             self._prober.probe_new([BLAS], problem, self._timer)  # while the cores are still free

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetmm.engines import precompiling
+from hetmm.engines.precompiling import Compilation
 from hetmm.errors import EngineFault
 from hetmm.host.threads import in_background
 from hetmm.planning.machine import Accelerator
@@ -78,20 +78,22 @@ class Starter:
 
     def _start_all(self, engines: Engines, problem: Problem | None) -> None:
         with self._step():
-            devices = engines.inventory.machine.accelerators
+            inventory, devices = engines.inventory, engines.inventory.machine.accelerators
             self.listed = True
-        if problem is None:
-            return
-        dtype = np.dtype(problem.result_dtype)
-        chains = {each.name: _chain(each, problem) for each in devices}
-        caches = {
-            x.name: precompiling.Compilation(
-                engines.inventory.devices[x.name], x.profile, dtype, chains[x.name]
+            if problem is None:
+                return
+            dtype, ready = (
+                np.dtype(problem.result_dtype),
+                engines.ready_kernels(problem.result_dtype),
             )
-            for x in devices
-        }
-        for cache in caches.values():  # even if the program is ending, for the sake of the next
-            cache.begin()
+            chains, caches = {}, {}
+            for each in devices:
+                name = each.name
+                chains[name] = [x for x in _chain(each, problem) if x not in ready.get(name, ())]
+                caches[name] = Compilation(
+                    inventory.devices[name], each.profile, dtype, chains[name]
+                )
+                caches[name].begin()  # even if the program is ending, for the sake of the next
         for rank in range(max(map(len, chains.values()), default=0)):
             for name, chain in chains.items():
                 for kernel in chain[rank : rank + 1]:
