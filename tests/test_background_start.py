@@ -106,7 +106,6 @@ def test_the_portable_kernel_works_while_a_faster_one_compiles(
     portable, reached, compiled = trials.checked, threading.Event(), threading.Event()
     pretend(device, kernels={"float32": ("mma-bf16x6", "portable")})
     monkeypatch.setattr(trials, "checked", checked)
-    monkeypatch.setattr(trials, "outruns", lambda *_: False)
     with hetmm.Scheduler([device], profile=slow_host) as scheduler:
         scheduler.matmul(A, B)
         assert reached.wait(PATIENCE_SECONDS)

@@ -107,7 +107,8 @@ class Corrections:
 
     def note_blas(self, host: HostProfile, problem: Problem, seconds: float) -> bool:
         """One call of BLAS did all of the problem."""
-        expected = problem.flops / cost.blas_rate(host, problem, _size(problem))
+        size = (problem.m * problem.n * problem.k) ** (1 / 3)
+        expected = problem.flops / cost.blas_rate(host, problem, size)
         return self._note(BLAS, _ARITHMETIC, problem, seconds, expected)
 
     def note_engine(self, machine: Machine, plan: Plan, meter: Meter, seconds: float) -> bool:
@@ -172,12 +173,8 @@ def is_bulky(problem: Problem) -> bool:
     return m * n * k >= 32 * (m * n + m * k + n * k)
 
 
-def _size(problem: Problem) -> float:
-    return (problem.m * problem.n * problem.k) ** (1 / 3)
-
-
 def _octave(problem: Problem) -> int:
-    return round(math.log2(max(_size(problem), 1)))
+    return round(math.log2(max(problem.m * problem.n * problem.k, 1)) / 3)
 
 
 def _link_seconds(host: HostProfile, device: Accelerator, plan: Plan) -> float:
