@@ -29,6 +29,9 @@ from hetmm.profiles.schema import Device, DeviceProfile
 _LOOK_SECONDS = 0.05
 _HOST_FOLDER = Path(processor.__file__).parent
 
+# With `-m` it would import from the working folder, which the program itself may not.
+_COMMAND = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as x; x.main()"
+
 
 class Compilation:
     """Of some kernels for one type. Where no helper can run, there is nothing to wait for."""
@@ -94,7 +97,7 @@ def _spawn(request: int) -> None:
     silenced = [(os.POSIX_SPAWN_OPEN, x, os.devnull, os.O_WRONLY, 0) for x in (1, 2)]
     helper = os.posix_spawn(
         sys.executable,
-        [sys.executable, "-m", __name__],
+        [sys.executable, "-c", _COMMAND],
         environment,
         file_actions=[(os.POSIX_SPAWN_DUP2, request, 0), *silenced],
         setpgroup=0,  # so that Ctrl-C does not reach it
@@ -107,7 +110,8 @@ def _reap(helper: int) -> None:
         os.waitpid(helper, 0)
 
 
-def _help() -> None:
+def main() -> None:
+    """The helper. Its standard input is the locked file that holds the request."""
     os.closerange(3, 1 << 16)  # whatever the program let its children inherit
     device, profile, dtype, marks = pickle.load(sys.stdin.buffer)
     if (device.index, device.name) not in [(each.index, each.name) for each in hardware.devices()]:
@@ -117,7 +121,3 @@ def _help() -> None:
         with contextlib.suppress(EngineFault):  # the program will meet it too, and say so
             engine.warm(dtype, kernel, [])
         mark.touch()
-
-
-if __name__ == "__main__":
-    _help()
