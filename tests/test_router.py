@@ -171,12 +171,27 @@ def test_noise_and_an_unlike_host_cause_no_new_plan(host, n):
 @pytest.mark.parametrize(("host", "winner"), [(2.9, BLAS), (1, GPU)])
 def test_a_close_call_is_settled_by_a_trial(host, winner):
     program, reasons = Program(true=faster(H100, blas=host, link=0.45)).warm(), []
-    for _ in range(6):
+    while program.now < 1.5:
         program.multiply(cube(768))
         reasons.append(program.reason)
+    assert not any("trial" in reason for reason in reasons[:100])  # it would slow the next calls
     assert program.ran_on == (winner,)
     assert [reason.startswith("It was a trial of BLAS") for reason in reasons].count(True) == 2
     assert reasons[-1].count("a measured") == 2
+
+
+def test_a_device_that_lost_to_blass_spinning_threads_gets_a_longer_trial():
+    program, last_on_blas = Program(true=faster(H100, blas=1.5)).warm(), 0.0
+    while program.now < 20:
+        router, problem = program.router, cube(640)
+        on_numpy = router.leaves_to_numpy(640, 640, 640, np.dtype("float32"))
+        on_gpu = not on_numpy and router.route(problem).prepared.plan.engines == (GPU,)
+        program.multiply(problem, slowed=3 if on_gpu and program.now < last_on_blas + 0.1 else 1)
+        last_on_blas = last_on_blas if on_gpu else program.now
+        if program.now > 3 and program.now > last_on_blas + 1:
+            break
+    assert program.ran_on == (GPU,)
+    assert program.now < 20
 
 
 def test_small_calls_that_wait_for_a_busy_host_do_not_condemn_large_ones():

@@ -67,6 +67,7 @@ class Program:
         rules = {x: options[x] for x in ("use_cpu", "k0", "k1") if x in options}
         self._believed = replace(believed, **rules)
         self.host_only = replace(self._believed, accelerators=())
+        self.estimated_host = faster(true, blas=0.7).host
         self.devices = {each.name: None for each in believed.accelerators}
         self.engines = _Engines(self)
         self.engines.starter = _Starter(self)

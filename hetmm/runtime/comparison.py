@@ -20,7 +20,8 @@ _CALLS = {False: 2, True: 3}  # to time BLAS and the devices, whose third call i
 _REMEMBERED_CALLS = 3
 _WORTH_THE_LEAD = 0.95
 _FIRST_LOSS_SECONDS = 0.1  # what a first trial may be expected to lose, with nothing yet earned
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0  # BLAS's threads spin for 0.1 s after it
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
+_SPIN_SECONDS = 0.15  # BLAS's threads spin for 0.1 s after a call, and slow the devices' copying
 _UPSET = 2.0  # a leader so many times slower than the loser was does not wait out the pause
 
 
@@ -59,7 +60,7 @@ class Comparison:
 
     def _restart(self, on_host: tuple[float, ...]) -> None:
         self._times: dict[bool, tuple[float, ...]] = {False: on_host, True: ()}
-        self._on_trial, self._earned_seconds = False, 0.0
+        self._on_trial, self._earned_seconds, self._trial_seconds = False, 0.0, 0.0
         self._pause_seconds = _FIRST_PAUSE_SECONDS
 
     def update(self, host: Prepared, devices: Prepared, favourite: bool) -> None:
@@ -76,6 +77,9 @@ class Comparison:
             return
         ours, theirs = min(recent), times[not side]
         if self._on_trial:
+            self._trial_seconds -= seconds
+            if theirs and self._trial_seconds > 0 and min(theirs) < ours < TOLERANCE * min(theirs):
+                return
             self._on_trial, self._earned_seconds = False, 0.0
             self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
             if theirs and ours > _WORTH_THE_LEAD * min(theirs):
@@ -87,11 +91,16 @@ class Comparison:
         if not theirs and predicted > TOLERANCE * ours:
             return
         expected = min(theirs, default=predicted)
-        loss = _CALLS[not side] * (expected - ours)
+        # Only a trial that outlasts the spinning is fair to the devices. The first is kept short.
+        lasting = _SPIN_SECONDS if theirs and not side and expected < TOLERANCE * ours else 0.0
+        loss = max(_CALLS[not side], lasting / expected) * (expected - ours)
         allowance = SHARE_FOR_TRIALS * self._earned_seconds + (0 if theirs else _FIRST_LOSS_SECONDS)
-        rested = not theirs or self._earned_seconds > self._pause_seconds
+        # A trial of BLAS would slow many brief calls, so it waits unless it is likely to win.
+        disturbs = side and ours < min(predicted, _SPIN_SECONDS / 10)
+        rested = not (theirs or disturbs) or self._earned_seconds > self._pause_seconds
         if (rested and loss <= allowance) or ours > _UPSET * expected:
             times[not side], self._on_trial, self.on_devices = (), True, not side
+            self._trial_seconds = lasting
 
     def reason(self) -> Standing:
         return Standing(self.on_devices, self._on_trial, self._plans, self._times.copy())

@@ -22,7 +22,7 @@ from hetmm.planning.machine import (
 from hetmm.profiles import files, lookup
 from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import PORTABLE
-from hetmm.profiles.schema import Device, DeviceProfile, Profile
+from hetmm.profiles.schema import Device, DeviceProfile, HostProfile, Profile
 from hetmm.runtime.options import Options
 
 
@@ -66,6 +66,12 @@ class Inventory:
         rules |= {"use_cpu": options.use_cpu, "winograd": options.winograd}
         rules["blas_accumulates"] = cblas.available()
         return Machine(source, host, (), min(limit or most, most), **rules)
+
+    @functools.cached_property
+    def estimated_host(self) -> HostProfile:
+        """From the processor's description alone."""
+        cores, threads = processor.cores(), processor.blas_threads()
+        return lookup.host_profile((), "", cores, threads, processor.vector_bytes())[0]
 
     @functools.cached_property
     def devices(self) -> dict[str, Device]:

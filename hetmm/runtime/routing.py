@@ -16,6 +16,7 @@ import numpy as np
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Meter
 from hetmm.operands.delegation import TINY_VOLUME
+from hetmm.planning.cost import blas_rate
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
 from hetmm.runtime.comparison import Comparison
@@ -197,7 +198,9 @@ class Router:
         self._start_if_worthwhile(problem, plans.get(problem, ON_HOST).plan.predicted_seconds)
         version, starting = engines.version, engines.starter.busy  # before looking at what is ready
         if (ready := engines.ready_kernels(problem.result_dtype)) and is_bulky(problem):
-            self._prober.probe_new((BLAS, *ready), problem, self._timer)
+            self._prober.probe_new(ready, problem, self._timer)
+            if not self._is_beyond_blas(problem):
+                self._prober.probe_new([BLAS], problem, self._timer)
         self._revise_numpy_rule()
 
         on_host = plans.get(problem, ON_HOST)
@@ -227,6 +230,18 @@ class Router:
             return Route(rival, comparison, _READY)
         self._numpy.note(on_host.plan, comparison)
         return Route(on_host, comparison)
+
+    def _is_beyond_blas(self, problem: Problem) -> bool:
+        """Whether the devices beat what such cores should do, whatever the profile says of them.
+
+        BLAS then needs no probe, after which its threads would spin on the cores that copy.
+        """
+        plan, size = (
+            self.plans.get(problem, _READY).plan,
+            (problem.m * problem.n * problem.k) ** (1 / 3),
+        )
+        rate = blas_rate(self._inventory.estimated_host, problem, size)
+        return BLAS not in plan.engines and plan.predicted_seconds < problem.flops / rate
 
     def _rivals(self, problem: Problem) -> list[str]:
         """The engines among which timings may choose."""
