@@ -9,7 +9,7 @@ from hetmm.errors import DeviceError, DeviceWarning
 from hetmm.planning.plan import Plan
 from hetmm.profiles.schema import Device
 from hetmm.runtime.report import Report
-from hetmm.scheduler import Scheduler, configure, default_scheduler, empty, gemm, matmul, plan
+from hetmm.scheduler import Scheduler, configure, default_scheduler, empty, gemm, keep, matmul, plan
 
 __version__ = "0.1.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "devices",
     "empty",
     "gemm",
+    "keep",
     "matmul",
     "plan",
 ]

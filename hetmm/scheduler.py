@@ -157,7 +157,7 @@ class Scheduler:
         matrix = arguments.Argument(a)
         if len(matrix.shape) != 2:
             raise ValueError(f"only a matrix can be kept, not shape {matrix.shape}")
-        return Kept(matrix.data, self._session.engines.tidy)
+        return Kept(matrix.data, self.matmul, self._session.engines.tidy)
 
     @property
     def report(self) -> Report:
@@ -242,6 +242,11 @@ def plan(
 ) -> Plan:
     """How an m × k by k × n product would run. Nothing is multiplied."""
     return default_scheduler().plan(m, n, k, dtype, precision=precision)
+
+
+def keep(a: Any) -> Kept:
+    """An operand whose blocks stay on the default scheduler's devices. See `Scheduler.keep`."""
+    return default_scheduler().keep(a)
 
 
 def empty(

@@ -94,7 +94,7 @@ def overrides_numpy(value: Any) -> bool:
     """Whether this object defines for itself what `numpy.matmul` means."""
     ours = np.ndarray.__array_ufunc__
     if getattr(type(value), "__array_ufunc__", ours) is not ours:
-        return True
+        return not isinstance(value, Kept)
     return isinstance(value, np.ndarray) and hasattr(value, "mask")
 
 

@@ -20,10 +20,22 @@ class Lease:
 
 
 class Kept:
-    """What `Scheduler.keep` returns. Pass it, or its `.T`, wherever an operand goes."""
+    """What `keep` returns. Pass it, or its `.T`, wherever an operand or a SciPy operator goes.
 
-    def __init__(self, matrix: Any, tidy: Callable[[], None], of: Kept | None = None) -> None:
-        self._matrix, self._tidy, self._transpose_of = matrix, tidy, of
+    Its own products run on the scheduler that kept it.
+    """
+
+    ndim = 2
+    __array_ufunc__ = None  # so that `ndarray @ kept` comes to `__rmatmul__`
+
+    def __init__(
+        self,
+        matrix: Any,
+        matmul: Callable[[Any, Any], Any],
+        tidy: Callable[[], None],
+        of: Kept | None = None,
+    ) -> None:
+        self._matrix, self._matmul, self._tidy, self._transpose_of = matrix, matmul, tidy, of
         self._lease: Lease = of._lease if of else Lease()
         if of is None:
             weakref.finalize(self, self._lease.release)
@@ -38,7 +50,30 @@ class Kept:
 
     @property
     def T(self) -> Kept:
-        return self._transpose_of or Kept(self._matrix, self._tidy, of=self)
+        return self._transpose_of or Kept(self._matrix, self._matmul, self._tidy, of=self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return self._matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self._matmul(other, self)
+
+    def dot(self, other: Any) -> Any:
+        """As `ndarray.dot`, which puts this matrix's rows before a stack's axes."""
+        product = self @ other
+        return np.moveaxis(product, -2, 0) if product.ndim > 2 else product
+
+    def matmat(self, other: Any) -> Any:
+        """`self @ other`."""
+        return self @ other
+
+    def rmatmat(self, other: Any) -> Any:
+        """The conjugate transpose times `other`."""
+        if self.dtype.kind != "c":
+            return self.T @ other
+        return np.conj(self.T @ np.conj(other))  # which leaves the kept blocks as they are
+
+    matvec, rmatvec = matmat, rmatmat
 
     def contents(self) -> tuple[Any, bool, Lease]:
         """The matrix, whether this is its transpose, and its lease."""
