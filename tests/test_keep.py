@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numerics import assert_identical, gaussian
 from routes import DEVICE_ROUTES, route_fixture, total
-from support import whole_numbers
+from support import launches, needed, whole_numbers
 
 import hetmm
 
@@ -126,6 +126,79 @@ def test_it_survives_close_and_suits_any_scheduler(route):
     scheduler.close()
     for each in scheduler, route.scheduler(), hetmm.Scheduler([]):
         assert_identical(each.matmul(kept, b), A @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_its_own_products_run_on_the_scheduler_that_kept_it(device, dtype):
+    a, x, y = (whole_numbers(shape, dtype, seed=2) for shape in ((30, 20), (20, 5), (30, 5)))
+    stack, adjoint = np.stack([x, -x]), a.conj().T
+    with hetmm.Scheduler([device], use_cpu=False) as scheduler, scheduler.keep(a) as kept:
+        assert kept.ndim == kept.T.ndim == 2
+        for product, expected in [
+            (lambda: kept @ x, a @ x),
+            (lambda: kept.T @ y, a.T @ y),
+            (lambda: y.T @ kept, y.T @ a),
+            (lambda: y[:, 0] @ kept, y[:, 0] @ a),
+            (lambda: x.T.tolist() @ kept.T, x.T.tolist() @ a.T),
+            (lambda: kept.T @ kept, a.T @ a),
+            (lambda: kept.dot(x), a.dot(x)),
+            (lambda: kept.dot(stack), a.dot(stack)),
+            (lambda: kept.matvec(x[:, 0]), a @ x[:, 0]),
+            (lambda: kept.matvec(x[:, :1]), a @ x[:, :1]),
+            (lambda: kept.matmat(x), a @ x),
+            (lambda: kept.rmatvec(y[:, 0]), adjoint @ y[:, 0]),
+            (lambda: kept.rmatmat(y), adjoint @ y),
+            (lambda: kept.T.rmatmat(x), a.conj() @ x),
+        ]:
+            scheduler.matmul(np.ones((0, 1)), np.ones((1, 1)))
+            assert not launches(scheduler)
+            assert_identical(product(), expected)
+            assert launches(scheduler)
+
+
+def test_the_modules_keep_uses_the_default_scheduler(device):
+    scheduler, b = hetmm.configure(devices=[device], use_cpu=False), whole_numbers((200, 4))
+    kept = hetmm.keep(A)
+    for expected_bytes in A.nbytes + b.nbytes, b.nbytes:
+        assert_identical(kept @ b, A @ b)
+        assert uploaded(scheduler) == expected_bytes
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("solver", ["svds", "eigsh", "cg"])
+def test_scipys_solvers_upload_it_once_for_each_direction(device, solver, dtype):
+    class Counting(hetmm.Scheduler):
+        def matmul(self, a, b):
+            product = super().matmul(a, b)
+            assert launches(self)
+            uploads.append(uploaded(self))
+            return product
+
+    linalg, uploads = needed("scipy.sparse.linalg"), []
+    a = whole_numbers((90, 60), dtype)
+    a = a if solver == "svds" else a.conj().T @ a + 100 * np.eye(60)
+    with Counting([device], use_cpu=False) as scheduler, scheduler.keep(a) as kept:
+        if solver == "svds":
+            u, values, vh = linalg.svds(kept, k=2)
+            np.testing.assert_allclose(sorted(values), np.linalg.svd(a)[1][1::-1])
+            np.testing.assert_allclose(a @ vh.conj().T, u * values, atol=1e-8)
+        elif solver == "eigsh":
+            values = linalg.eigsh(kept, k=2)[0]
+            np.testing.assert_allclose(sorted(values), np.linalg.eigvalsh(a)[-2:])
+        else:
+            np.testing.assert_allclose(a @ linalg.cg(kept, np.ones(60, dtype))[0], 1, atol=1e-3)
+    large = [each for each in uploads if each > a.nbytes / 4]
+    assert len(uploads) > 10
+    assert len(large) == (2 if solver == "svds" else 1)
+    assert max(large) < 1.1 * a.nbytes
+
+
+def test_numpy_refuses_to_take_it_for_an_array():
+    kept, x = hetmm.Scheduler([]).keep(np.eye(3)), np.ones((3, 3))
+    with pytest.raises(TypeError):
+        np.matmul(kept, x)
+    with pytest.raises(TypeError):
+        x @= kept
 
 
 def test_errors():
