@@ -87,9 +87,9 @@ class Scheduler:
             out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
             a = np.asarray(a) if type(a) in (list, tuple) else a
             b = np.asarray(b) if type(b) in (list, tuple) else b
-            if out is None and frames.are_numeric(a, b):
+            if frames.are_numeric(a, b, out):
                 left, right = frames.values(a, b)
-                return frames.labelled(self.matmul(left, right, precision=precision), a, b)
+                return frames.labelled(self.matmul(left, right, out, precision=precision), a, b)
             if not delegation.suits_numpy(a, b, out, rule):
                 call = Call(a, b, out, None, session.engines.empty, session.scratch_bytes)
                 session.perform(call, precision, start)

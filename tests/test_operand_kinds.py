@@ -158,6 +158,23 @@ def test_a_stores_type_is_that_of_its_slices(route, packed):
         scheduler.matmul(x, x, np.zeros((64, 64), "int16"))
 
 
+def test_a_table_beside_a_store_a_kept_operand_or_out(route, packed):
+    pandas, scheduler, x = needed("pandas"), route.scheduler(), packed("x")
+    table = pandas.DataFrame(whole_numbers((64, 64)), range(1, 65), range(2, 66))
+    values, out = np.asarray(x[:]), np.empty((64, 64))
+    for other in x, scheduler.keep(values), scheduler.keep(x).T, values:
+        for given in None, out:
+            pandas.testing.assert_frame_equal(scheduler.matmul(table, other, given), table @ values)
+            route.assert_ran(scheduler)
+            pandas.testing.assert_frame_equal(scheduler.matmul(other, table, given), values @ table)
+            route.assert_ran(scheduler)
+    assert np.array_equal(out, values @ table)
+    assert np.array_equal(scheduler.matmul(table, x, packed("c"))[:], table @ values)
+    x[3, 3] = np.ma.masked
+    with pytest.raises(TypeError, match="masked entries"):
+        scheduler.matmul(table, x)
+
+
 def test_slices_that_change_their_type_are_not_cast_unsafely(route):
     class Fickle:
         shape, dtype = (9, 7), np.dtype("int16")

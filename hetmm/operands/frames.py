@@ -8,29 +8,38 @@ from typing import Any
 import numpy as np
 
 from hetmm.operands.arrays import is_pandas
+from hetmm.operands.delegation import overrides_numpy
+from hetmm.operands.kept import Kept
+from hetmm.operands.stores import is_store
 
 
-def are_numeric(a: Any, b: Any) -> bool:
+def are_numeric(a: Any, b: Any, out: Any = None) -> bool:
     """Whether pandas would hand these two tables of numbers to BLAS. All else is left to it."""
     if not (is_pandas(a) or is_pandas(b)):
         return False
+    # Given `out`, pandas aligns two tables as it would for a sum.
+    if out is not None and (overrides_numpy(out) or (is_pandas(a) and is_pandas(b))):
+        return False
+    return _holds_numbers(a) and _holds_numbers(b) and a.shape[-1] == b.shape[0] > 0
+
+
+def _holds_numbers(value: Any) -> bool:
     pandas = sys.modules["pandas"]
-    for each in a, b:
-        if type(each) not in (pandas.DataFrame, pandas.Series, np.ndarray):
-            return False
-        dtypes = set(each.dtypes) if type(each) is pandas.DataFrame else {each.dtype}
-        if not all(isinstance(x, np.dtype) and x.kind in "iufc" for x in dtypes):
-            return False
-    return bool(a.ndim in (1, 2) and b.ndim in (1, 2) and a.shape[-1] == b.shape[0] > 0)
+    sliced = is_store(value) and not overrides_numpy(value)
+    if not (sliced or type(value) in (pandas.DataFrame, pandas.Series, np.ndarray, Kept)):
+        return False
+    dtypes = set(value.dtypes) if type(value) is pandas.DataFrame else {value.dtype}
+    numeric = all(isinstance(x, np.dtype) and x.kind in "iufc" for x in dtypes)
+    return numeric and len(value.shape) in (1, 2)
 
 
-def values(a: Any, b: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The two arrays, with the rows of `b` in the order of the columns of `a`."""
+def values(a: Any, b: Any) -> tuple[Any, Any]:
+    """The two without labels, with the rows of `b` in the order of the columns of `a`."""
     if is_pandas(a) and is_pandas(b) and not (inner := a.axes[-1]).equals(b.index):
         if len(inner.symmetric_difference(b.index)):
             raise ValueError("matrices are not aligned: their inner labels differ")
         b = b.reindex(inner)
-    return np.asarray(a), np.asarray(b)
+    return np.asarray(a) if is_pandas(a) else a, np.asarray(b) if is_pandas(b) else b
 
 
 def labelled(result: Any, a: Any, b: Any) -> Any:
@@ -38,7 +47,7 @@ def labelled(result: Any, a: Any, b: Any) -> Any:
     pandas = sys.modules["pandas"]
     rows = a.index if isinstance(a, pandas.DataFrame) else None
     columns = b.columns if isinstance(b, pandas.DataFrame) else None
-    if rows is None and columns is None:
+    if (rows is None and columns is None) or not isinstance(result, np.ndarray) or result.ndim > 2:
         return result
     if result.ndim == 2:
         return pandas.DataFrame(result, rows, columns, copy=False)
