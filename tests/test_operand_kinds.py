@@ -175,6 +175,14 @@ def test_a_table_beside_a_store_a_kept_operand_or_out(route, packed):
         scheduler.matmul(table, x)
 
 
+def test_a_kept_store_beside_an_operand_that_numpy_must_take(packed):
+    x, other = packed("x"), np.ma.array(whole_numbers((64, 64)))
+    x[0] = 1
+    result = hetmm.matmul(hetmm.keep(x).T, other)
+    assert isinstance(result, np.ma.MaskedArray)
+    assert np.array_equal(result, x[:].data.T @ other.data)
+
+
 def test_slices_that_change_their_type_are_not_cast_unsafely(route):
     class Fickle:
         shape, dtype = (9, 7), np.dtype("int16")
