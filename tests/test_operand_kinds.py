@@ -183,6 +183,14 @@ def test_a_kept_store_beside_an_operand_that_numpy_must_take(packed):
     assert np.array_equal(result, x[:].data.T @ other.data)
 
 
+def test_a_packed_variable_with_no_records_has_its_slices_type(packed):
+    file = packed("x").group()
+    file.createDimension("time", None)
+    empty = file.createVariable("empty", "i2", ("time", "n"))
+    empty.scale_factor = 0.25
+    assert_identical(hetmm.matmul(np.ones((2, 0), "int16"), empty), np.zeros((2, 64)))
+
+
 def test_slices_that_change_their_type_are_not_cast_unsafely(route):
     class Fickle:
         shape, dtype = (9, 7), np.dtype("int16")

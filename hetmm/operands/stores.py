@@ -44,7 +44,7 @@ class Store:
         """The shape in which it is best read, if it has one."""
         self.shards = _grid(given, "shards") or self.chunks
         """The shape in which it is best written."""
-        if probe and self.shape and all(self.shape):
+        if probe and self.shape and (self.chunks or all(self.shape)):
             # One entry would cost a whole chunk, but the simplest stores cannot give less.
             corner = given[(slice(0, 0 if self.chunks else 1),) * self.ndim]
             self.dtype = (corner if isinstance(corner, np.ndarray) else arrays.dense(corner)).dtype
