@@ -204,6 +204,24 @@ def test_other_names_for_the_result():
     assert_equal(np.load("c.out"), A @ B)
 
 
+def test_netcdf_variables():
+    with needed("netCDF4").Dataset("x.nc", "w") as file:
+        axes = [file.createDimension(*each) for each in zip("ij", A.shape, strict=True)]
+        file.createVariable("whole", "f4", axes)[:] = A
+    multiply("x.nc x.nc --transpose-a -o c.npy")
+    assert_equal(load("c.npy"), A.T @ A)
+
+    with needed("netCDF4").Dataset("x.nc", "a") as file:
+        file.createVariable("unfilled", "f4", ("i", "j"), fill_value=False)[:] = A
+        file.createVariable("gaps", "f4", ("i", "j"))[:] = np.ma.masked_equal(A, 3)
+        file.createVariable("unwritten", "i2", ("i", "j"))[:5] = A[:5]
+        file.createVariable("bytes", "i1", ("i", "j")).setncattr("_Unsigned", "true")
+    multiply("x.nc:unfilled x.nc:whole --transpose-b -o c.npy")
+    assert_equal(load("c.npy"), A @ A.T)
+    for name, cause in ("gaps", "missing"), ("unwritten", "missing"), ("bytes", "_Unsigned"):
+        assert_refused(f"x.nc:{name} x.nc:whole --transpose-a -o c.npy", f"x.nc:{name}", cause)
+
+
 def test_files_whose_numbers_are_not_the_matrix():
     save("x.h5", packed=A, matlab=A, gaps=A, text=np.array([b"a"]), null=h5py.Empty("f4"))
     with h5py.File("x.h5", "r+") as file:

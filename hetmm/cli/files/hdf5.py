@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import h5py
 import numpy as np
@@ -16,17 +17,35 @@ from hetmm.cli.files.replacing import check_room, has_contents, replacing
 
 
 @contextmanager
-def read(where: Location) -> Iterator[h5py.Dataset]:
+def read(where: Location) -> Iterator[Any]:
     with _open(where.path, "r") as file:
         dataset = file.get(where.name) if where.name else None
         if not isinstance(dataset, h5py.Dataset):
             names: list[str] = []
             file.visit(names.append)
-            dataset = file[where.choose([x for x in names if isinstance(file[x], h5py.Dataset)])]
+            names = [x for x in names if isinstance(file[x], h5py.Dataset)]
+            # netCDF stores each dimension as a dataset too.
+            dataset = file[where.choose([x for x in names if not file[x].is_scale] or names)]
         check_unpacked(dataset.attrs, where)
         if "MATLAB_class" in dataset.attrs:
             warnings.warn(f"{where} is read as stored: the transpose of MATLAB's", stacklevel=1)
-        yield dataset
+        unmarked = "_NCProperties" in file.attrs and "_FillValue" not in dataset.attrs
+        # netCDF takes every value of a byte for data.
+        yield _Gapless(dataset) if unmarked and dataset.dtype.itemsize > 1 else dataset
+
+
+class _Gapless:
+    """A netCDF variable with no `_FillValue`, whose gaps hold a default such as 9.97e36."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self.shape, self.ndim, self.dtype = dataset.shape, dataset.ndim, dataset.dtype
+        self.chunks, self._dataset, self._gap = dataset.chunks, dataset, dataset.fillvalue
+
+    def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
+        block: np.ndarray = self._dataset[index]
+        if self._gap and np.any(block == self._gap):  # it is 0 where filling is turned off
+            raise ValueError("it has missing entries; give them a value first")
+        return block
 
 
 @contextmanager

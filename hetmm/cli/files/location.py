@@ -52,6 +52,8 @@ def check_unpacked(attributes: Mapping[str, Any], where: Location) -> None:
     for name, neutral in ("scale_factor", 1), ("add_offset", 0):
         if np.any(attributes.get(name, neutral) != neutral):
             raise ValueError(f"{where} is packed with {name}; save its decoded values first")
+    if attributes.get("_Unsigned") in ("true", b"true"):
+        raise ValueError(f"{where} is packed with _Unsigned; save its decoded values first")
     for name in "_FillValue", "missing_value":
         marks = np.ravel(attributes.get(name, np.nan))
         if marks.dtype.kind in "iuf" and not np.isnan(marks).all():
