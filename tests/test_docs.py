@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import needed, whole_numbers
+from support import launches, needed, whole_numbers
 
 import hetmm
 from experiments.scaling.launcher import run_python
@@ -76,7 +76,7 @@ def test_docstring_examples(name):
     assert not results.failed
 
 
-@pytest.mark.parametrize("name", ["gram_from_disk", "shared_weights"])
+@pytest.mark.parametrize("name", ["gram_from_disk", "nearest_neighbours", "shared_weights"])
 def test_the_worked_examples_agree_with_numpy(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](300, 64)
     assert re.search(r"hetmm .* s on .+; NumPy .* s", capsys.readouterr().out)
@@ -87,3 +87,11 @@ def test_the_covariance_example_survives_a_large_mean():
     table = np.random.default_rng(0).normal(3000, 1, (5000, 16)).astype(np.float32)
     with hetmm.Scheduler(devices=[]) as scheduler:
         np.testing.assert_allclose(covariance(table, scheduler), np.cov(table.T), atol=1e-5)
+
+
+def test_the_neighbours_example_reduces_many_tiles_from_a_device(device):
+    nearest = runpy.run_path(str(ROOT / "examples" / "nearest_neighbours.py"))["nearest"]
+    points = np.random.default_rng(0).standard_normal((900, 32), np.float32)
+    with hetmm.Scheduler([device], use_cpu=False, recursion_point=200) as scheduler:
+        assert np.array_equal(nearest(points[::3] + 0.01, points, scheduler), range(0, 900, 3))
+        assert launches(scheduler) > 1
