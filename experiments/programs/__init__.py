@@ -1,0 +1,1 @@
+"""Unedited NumPy, SciPy and scikit-learn programs, timed with and without hetmm."""

@@ -1,0 +1,1 @@
+"""Ordinary programs. Each has `inputs(scale)` and `compute(*inputs)`, and runs with `python -m`."""
