@@ -53,6 +53,17 @@ def test_each_level_makes_seven_products_of_eight(make, levels):
     assert f"Winograd levels: {levels}" in str(scheduler.plan(128, 256, 192))
 
 
+@pytest.mark.parametrize("other", ["float16", "float32", "int8"])
+@pytest.mark.parametrize("levels", [1, 2])
+def test_narrow_operands_are_widened_before_they_are_summed(make, levels, other):
+    scheduler = make(winograd=levels)
+    a, b = whole_numbers((70, 51), "float16"), whole_numbers((51, 45), other, seed=1)
+    for left, right in (a, b), (b.T, a.T), (scheduler.keep(a), b):
+        expected = b.T @ a.T if right.shape == a.T.shape else a @ b
+        np.testing.assert_array_equal(scheduler.matmul(left, right), expected, strict=True)
+        assert work(scheduler) < 0.95 * 2 * 70 * 51 * 45
+
+
 def test_gemm_and_stacks(make):
     scheduler = make(winograd=2)
     a, b, c = (
