@@ -193,12 +193,15 @@ def test_a_helper_fills_the_caches_once(device, tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
     gpu = dataclasses.replace(hardware.devices()[device], kind="gpu")
     first, second = compilation(), compilation()
+    assert not (first.done or precompiling.has_built_anything())
     assert first.begin()
     assert second.begin()
     while not second.await_kernel("portable"):
         pass
     assert len(list(tmp_path.glob("built-*-portable"))) == 1
     assert not compilation().begin()
+    assert first.done
+    assert precompiling.has_built_anything()
 
 
 def test_with_no_cache_to_write_there_is_nothing_to_wait_for(device, tmp_path, monkeypatch):

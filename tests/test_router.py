@@ -39,7 +39,18 @@ def test_a_long_product_begins_on_blas_in_tiles_that_a_device_can_take_over():
     assert program.engines.starter.busy
     assert route.version == program.engines.version
     assert blocking.depth == 8192
-    assert 9 <= 8192**2 / blocking.shape.entries <= 25
+    assert 4 <= 8192**2 / blocking.shape.entries <= 9
+
+
+def test_with_warm_caches_a_long_product_waits_for_a_measured_gpu():
+    program = Program(cached=True)
+    seconds = program.multiply(cube(8192, "float64"))
+    assert program.ran_on == (GPU,)
+    assert seconds < START_SECONDS + 0.2
+
+    program = Program(cached=True)
+    program.multiply(cube(5000, "float64"))
+    assert program.ran_on == (BLAS,)
 
 
 def test_a_loop_moves_to_the_gpu_and_never_waits_for_it():

@@ -59,9 +59,10 @@ def faster(given, blas=1, kernels=1, link=1, only=None):
 
 
 class Program:
-    def __init__(self, believed=H100, true=H100, noise=0.0, **options):
+    def __init__(self, believed=H100, true=H100, noise=0.0, cached=False, **options):
         """Each time is longer by a random part of `noise`."""
         self.true, self.now, self.listed = true, 0.0, False
+        self.cached = cached
         self.plans, self.reason, self.probe_seconds = [], None, 0.0
         self._noise, self._random = noise, random.Random(0)
         rules = {x: options[x] for x in ("use_cpu", "k0", "k1") if x in options}
@@ -165,6 +166,12 @@ class _Starter:
     @property
     def busy(self):
         return bool(self._due)
+
+    def has_cached_anything(self):
+        return self._program.cached
+
+    def is_cached(self, *_):
+        return self._program.cached
 
     def was_asked(self, problem):
         return (problem and problem.dtype) in self._asked

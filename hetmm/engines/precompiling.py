@@ -39,15 +39,17 @@ class Compilation:
     def __init__(
         self, device: Device, profile: DeviceProfile, dtype: np.dtype, kernels: Sequence[str]
     ) -> None:
-        import platformdirs
-
         self._request = device, profile, dtype
         # A CPU's driver is PoCL as a rule, whose cache is off.
         cached = device.kind != "cpu" and not device.simulated
         possible = hasattr(os, "posix_spawn") and _is_python(sys.executable)
-        self._stem = platformdirs.user_cache_path("hetmm") / f"built-{_key(*self._request)}"
+        self._stem = _folder() / f"built-{_key(*self._request)}"
         self._marks = {x: Path(f"{self._stem}-{x}") for x in kernels if cached and possible}
         self._spawned = False
+
+    @property
+    def done(self) -> bool:
+        return bool(self._marks) and all(mark.exists() for mark in self._marks.values())
 
     def await_kernel(self, kernel: str) -> bool:
         """Wait a moment. True once the kernel is in the caches, or no helper will put it there."""
@@ -58,7 +60,7 @@ class Compilation:
 
     def begin(self) -> bool:
         """Whether a helper is at work, after starting one if need be. Like devices share one."""
-        if all(mark.exists() for mark in self._marks.values()):
+        if self.done or not self._marks:
             return False
         import fcntl
 
@@ -75,6 +77,17 @@ class Compilation:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return True
+
+
+def has_built_anything() -> bool:
+    """Whether a helper ever has on this machine, which can be told without listing the devices."""
+    return any(_folder().glob("built-*-*"))
+
+
+def _folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("hetmm")
 
 
 def _is_python(executable: str | None) -> bool:

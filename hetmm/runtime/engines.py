@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -29,7 +30,7 @@ from hetmm.runtime.starting import Starter
 
 _Result = TypeVar("_Result")
 
-_LOOK_SECONDS = 0.02
+_LOOK_SECONDS, _LONGEST_ASIDE_SECONDS = 0.02, 0.2
 _LOOKS_BEFORE_GIVING_UP = 5  # at a job that is in its caller's code every time
 _WORTH_MAPPING_BYTES = 4 << 20
 
@@ -143,6 +144,12 @@ class Engines:
         finally:
             self._aside = False
             self.changed()
+
+    def await_return(self) -> None:
+        """Devices are set aside only for a moment, which a long product does better to wait out."""
+        deadline = time.perf_counter() + _LONGEST_ASIDE_SECONDS
+        while self._aside and time.perf_counter() < deadline:
+            time.sleep(_LONGEST_ASIDE_SECONDS / 100)
 
     def _await_turn(self) -> bool:
         looks = 0

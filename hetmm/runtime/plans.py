@@ -22,7 +22,7 @@ from hetmm.runtime.options import Options
 
 MOST_REMEMBERED = 256
 
-_JOINABLE_TILE_SECONDS = 0.12  # long against a wait for the GIL, and short against a device's start
+_JOINABLE_TILE_SECONDS = 0.4  # BLAS is a fifth slower on tiles of a third of that
 
 
 class Restriction(NamedTuple):

@@ -8,6 +8,7 @@ ready. From then on the corrected model proposes, and a `Comparison` of real cal
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from hetmm.runtime.probing import Prober, Timer
 from hetmm.runtime.report import TOO_BRIEF, Reason
 
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
+_WORTH_WAITING_SECONDS = 0.8  # of one product on BLAS, before it lists them itself
 _WORTH_A_PLAN_SECONDS = 0.01  # for a thin product, which starts a device only if the model says so
 _STUDIED_RUNS = 5  # after these, a run that takes about its predicted time has nothing to teach
 
@@ -195,16 +197,21 @@ class Router:
         waits = self._waits or problem.left.kept or problem.right.kept
         if waits and problem not in self._comparisons and not plans.is_all_ready(problem):
             self._awaited(problem, ANY)
-        self._start_if_worthwhile(problem, plans.get(problem, ON_HOST).plan.predicted_seconds)
-        version, starting = engines.version, engines.starter.busy  # before looking at what is ready
+        seconds = plans.get(problem, ON_HOST).plan.predicted_seconds
+        self._start_if_worthwhile(problem, seconds)
         if (ready := engines.ready_kernels(problem.result_dtype)) and is_bulky(problem):
             self._prober.probe_new(ready, problem, self._timer)
             if not self._is_beyond_blas(problem):
                 self._prober.probe_new([BLAS], problem, self._timer)
+        if seconds > WORTH_JOINING_SECONDS:
+            engines.await_return()
+        version, starting = engines.version, engines.starter.busy  # before looking at what is ready
         self._revise_numpy_rule()
 
         on_host = plans.get(problem, ON_HOST)
-        if ready and (route := self._compared(problem, on_host)):
+        if engines.ready_kernels(problem.result_dtype) and (
+            route := self._compared(problem, on_host)
+        ):
             return route._replace(version=version) if starting else route
         if starting and on_host.plan.predicted_seconds > WORTH_JOINING_SECONDS:
             return Route(plans.get(problem, _JOINABLE), _STARTING, _JOINABLE, version)
@@ -269,10 +276,30 @@ class Router:
                 return
         if self._options.devices == ():
             engines.starter.listed = True
+        elif bulky and self._is_quicker_to_wait(problem, seconds):
+            self._awaited(problem, ANY)
+            engines.starter.listed = True
         elif bulky or (engines.starter.listed and self.plans.get(problem).plan.engines != (BLAS,)):
             engines.starter.start(engines, problem)
         elif not engines.starter.listed:
             engines.starter.start(engines, None)
+
+    def _is_quicker_to_wait(self, problem: Problem, blas_seconds: float) -> bool:
+        """BLAS on all the cores makes a start take twice as long, which a long product would feel.
+
+        Only measured devices whose kernels are in the caches are known to start and finish soon.
+        """
+        engines = self._engines
+        if engines.started or engines.starter.busy or blas_seconds < _WORTH_WAITING_SECONDS:
+            return False
+        if not engines.starter.has_cached_anything():
+            return False
+        plan = self.plans.get(problem, ANY).plan
+        devices = [x for x in plan.machine.accelerators if x.name in plan.engines]
+        start_seconds = max((x.profile.link.startup_seconds for x in devices), default=math.inf)
+        known = all(engines.starter.is_cached(engines, x, problem) for x in devices)
+        known = known and not any(x.profile.link.estimated for x in devices)
+        return known and start_seconds + plan.predicted_seconds < blas_seconds
 
     def _why_not_a_device(self) -> str:
         engines = self._engines

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hetmm.engines.precompiling import Compilation
+from hetmm.engines.precompiling import Compilation, has_built_anything
 from hetmm.errors import EngineFault
 from hetmm.host.threads import in_background
 from hetmm.planning.machine import Accelerator
@@ -56,6 +56,16 @@ class Starter:
         """List the devices, and make them ready for such problems. This returns at once."""
         if not self.was_asked(problem) and in_background(self._serve, engines, problem):
             self._asked.add(_kind(problem))
+
+    has_cached_anything = staticmethod(has_built_anything)
+
+    @staticmethod
+    def is_cached(engines: Engines, device: Accelerator, problem: Problem) -> bool:
+        """Whether a start for such problems would have nothing to compile."""
+        dtype, chain = np.dtype(problem.result_dtype), _chain(device, problem)
+        return Compilation(
+            engines.inventory.devices[device.name], device.profile, dtype, chain
+        ).done
 
     def stop(self) -> None:
         """Once this returns, its thread touches no engine and no driver."""
