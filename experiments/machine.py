@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info
 import hetmm
 from experiments.peers import cublasxt
 
-_PACKAGES = ("hetmm", "numpy", "llvmlite", "pyopencl", "cupy", "torch")
+_PACKAGES = ("hetmm", "numpy", "scipy", "sklearn", "llvmlite", "pyopencl", "cupy", "torch")
 
 
 def hardware() -> dict[str, Any]:

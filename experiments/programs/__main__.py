@@ -1,0 +1,117 @@
+"""Time ordinary NumPy, SciPy and scikit-learn programs without hetmm and with it.
+
+Each side runs once, and the answers are compared. `warm` times the computation alone, under
+hetmm.accelerate with the devices started. `whole` times the process, under `hetmm run`.
+
+    python -m experiments.programs
+    python -m experiments.programs --only warm --programs pca ridge --summaries
+    python -m experiments.programs --scale 0.05 --devices 0 --no-cpu
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+
+import hetmm
+from experiments.command import Parser
+from experiments.programs import timing
+from experiments.records import RESULTS, Record, Row, markdown
+from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
+
+LARGE_PRODUCTS = (
+    "matrix_power",
+    "subspace_iteration",
+    "cosine_similarity",
+    "corrcoef",
+    "newton_schulz",
+    "einsum",
+    "randomized_svd",
+    "ridge",
+    "pca",
+    "nmf",
+    "top_ten",
+)
+PROGRAMS = (*LARGE_PRODUCTS, "solve", "kalman")
+"""The last two have no large product that hetmm can reach."""
+
+_MODES = ("warm", "whole")
+_HEADINGS = ("Program", "Timed", "Without", "With", "Gain", "In hetmm", "Kernels", "Difference")
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns 1 if a program failed or its two answers differed."""
+    parser = _parser()
+    flags = parser.parse_known_args(argv)[1]  # kept as typed, to be passed on to `hetmm run`
+    add_scheduler_flags(parser)
+    arguments = parser.parse_args(argv)
+    print(markdown(_HEADINGS, [], text=2), flush=True)
+    record = Record.collect(arguments.json, parser.command(argv), _rows(arguments, flags))
+    for mode in record.distinct("mode"):
+        gains = {row["program"]: row["gain"] for row in record.where(mode=mode)}
+        print(f"{mode}: geometric mean {statistics.geometric_mean(gains.values()):.2f}", end="")
+        print(f" over {len(gains)} programs", end="")
+        if large := [gains[name] for name in LARGE_PRODUCTS if name in gains]:
+            mean = statistics.geometric_mean(large)
+            print(f"; {mean:.2f} over the {len(large)} with large products", end="")
+        print()
+    return 0 if record.all_right else 1
+
+
+def _rows(arguments: argparse.Namespace, flags: Sequence[str]) -> Iterator[Row]:
+    def rows(mode: str, measure: Callable[..., Row], how: object) -> Iterator[Row]:
+        for name in arguments.programs:
+            row: Row = {"program": name, "mode": mode}
+            try:
+                row |= measure(name, arguments.scale, how)
+            except Exception:  # one program's failure must not cost the others' figures
+                traceback.print_exc()
+                row["status"] = "failed"
+            print(f"| {name} | {mode} | {' | '.join(_figures(row))} |", flush=True)
+            if arguments.summaries:
+                print(row.get("summary", ""), file=sys.stderr)
+            yield row
+
+    if arguments.only != "whole":
+        with hetmm.Scheduler(**scheduler_options(arguments)) as scheduler:
+            timing.warm_up(scheduler, arguments.scale)
+            yield from rows("warm", timing.warm, scheduler)
+    if arguments.only != "warm":
+        yield from rows("whole", timing.whole, flags)
+
+
+def _figures(row: Row) -> list[str]:
+    if row["status"] == "failed":
+        return [*[""] * 5, "failed"]
+    return [
+        f"{row['plain_seconds']:.2f} s",
+        f"{row['hetmm_seconds']:.2f} s",
+        f"{row['gain']:.2f}",
+        f"{row['share']:.0%}",
+        str(row["launches"]),
+        f"{row['difference']:.0e}" + " (wrong)" * (row["status"] == "wrong"),
+    ]
+
+
+def _parser() -> Parser:
+    parser = Parser("experiments.programs", __doc__)
+    parser.add_argument(
+        "--programs",
+        nargs="+",
+        choices=PROGRAMS,
+        default=PROGRAMS,
+        metavar="NAME",
+        help=f"run only these (default: all) among {', '.join(PROGRAMS)}",
+    )
+    parser.add_argument("--only", choices=_MODES, help="time in this way alone (default: both)")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiply every size by this")
+    parser.add_argument("--summaries", action="store_true", help="print hetmm's summary of each")
+    parser.add_output("--json", RESULTS / "programs.json", "FILE", "where the figures go")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
