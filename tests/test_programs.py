@@ -1,0 +1,50 @@
+"""The benchmark of unedited programs, shrunk until it runs anywhere."""
+
+import statistics
+
+import numpy as np
+from support import needed
+
+from experiments.command import ROOT
+from experiments.programs import __main__ as programs
+from experiments.programs.suite import corrcoef, einsum
+from experiments.records import Record
+
+SUITE = ROOT / "experiments" / "programs" / "suite"
+
+
+def run(flags, folder):
+    status = programs.main([*flags.split(), "--json", str(folder / "programs.json")])
+    return status, Record.read(folder / "programs.json").rows
+
+
+def test_every_program_is_listed_and_none_mentions_hetmm():
+    assert {path.stem for path in SUITE.glob("*.py")} == {*programs.PROGRAMS, "__init__", "common"}
+    assert not [path for path in SUITE.glob("*.py") if "hetmm" in path.read_text(encoding="utf-8")]
+
+
+def test_warm_programs_reach_the_device_and_agree(device, tmp_path, capsys):
+    needed("sklearn")
+    flags = f"--only warm --devices {device} --no-cpu"
+    status, rows = run(f"{flags} --scale 0.01", tmp_path)
+    assert status == 0
+    assert all(row["launches"] for row in rows if row["program"] != "solve")
+    mean = statistics.geometric_mean(row["gain"] for row in rows)
+    assert abs(float(capsys.readouterr().out.split("geometric mean ")[1].split()[0]) - mean) < 0.01
+
+
+def test_a_whole_process_gets_the_schedulers_flags(device, tmp_path):
+    flags = f"--only whole --scale 0.1 --programs einsum --devices {device} --no-cpu"
+    status, [row] = run(flags, tmp_path)
+    assert (status, row["mode"]) == (0, "whole")
+    assert row["launches"]
+    assert 0 < row["share"] <= 1
+
+
+def test_a_failure_or_a_wrong_answer_is_reported_and_spares_the_rest(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    monkeypatch.setattr(corrcoef, "compute", lambda signals: random.random(3))
+    monkeypatch.setattr(einsum, "compute", lambda *inputs: 1 / 0)
+    flags = "--only warm --scale 0.01 --devices none --programs einsum corrcoef kalman"
+    status, rows = run(flags, tmp_path)
+    assert (status, [row["status"] for row in rows]) == (1, ["failed", "wrong", "ok"])
