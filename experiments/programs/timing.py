@@ -52,14 +52,13 @@ def warm(name: str, scale: float, scheduler: hetmm.Scheduler) -> Row:
         answer = program.compute(*inputs)
         return time.perf_counter() - start, sample(answer)
 
-    program.compute(*small)
-    plain = _Run(*timed())
+    # hetmm goes first, so that whatever a first run still costs is not counted in its favour.
     with hetmm.accelerate(scheduler):
         program.compute(*small)
-    with hetmm.accelerate(scheduler) as handle:
-        seconds, answer = timed()
-        summary = handle.summary()
-    return _compared(plain, _Run(seconds, answer, summary))
+        with hetmm.accelerate(scheduler) as handle:  # whose summary leaves out the rehearsal
+            ours = _Run(*timed(), handle.summary())
+    program.compute(*small)
+    return _compared(_Run(*timed()), ours)
 
 
 def whole(name: str, scale: float, flags: Sequence[str]) -> Row:
@@ -76,6 +75,7 @@ def whole(name: str, scale: float, flags: Sequence[str]) -> Row:
                 raise RuntimeError(f"exit status {process.returncode}\n{process.stderr}")
             return _Run(seconds, np.load(path), process.stderr)
 
+    importlib.import_module(f"{_SUITE}.{name}")  # or the first side would read its libraries cold
     return _compared(timed(), timed("-m", "hetmm", "run", *flags, "--summary"))
 
 
