@@ -33,6 +33,7 @@ _Result = TypeVar("_Result")
 _LOOK_SECONDS, _LONGEST_ASIDE_SECONDS = 0.02, 0.2
 _LOOKS_BEFORE_GIVING_UP = 5  # at a job that is in its caller's code every time
 _WORTH_MAPPING_BYTES = 4 << 20
+_WORTH_SCANNING_BYTES = 256 << 10
 
 _everyone: weakref.WeakSet[Engines] = weakref.WeakSet()
 _versions = itertools.count(1)
@@ -86,6 +87,21 @@ class Engines:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """A new result. Only beside a device is the cost of new pages worth avoiding."""
         return (self._results.empty if self.started else np.empty)(shape, dtype)
+
+    def is_finite(self, result: np.ndarray) -> bool:
+        """Whether these floats hold no inf or NaN. The helpers look, if they have started."""
+
+        def scan() -> float | bool:
+            if not self._copying:
+                return False
+            channel = self._copying[1]
+            self._mapping = True  # so that the turn's end settles the channel
+            return channel.extent(channel.start_scan(result.reshape(1, 1, -1))).largest
+
+        suits = result.nbytes >= _WORTH_SCANNING_BYTES and result.flags.carray
+        if suits and (largest := self.in_turn(scan)) is not False:
+            return bool(largest < np.inf)
+        return bool(np.isfinite(result).all())
 
     def prepared_for(self, signature: Hashable) -> str | None:
         """The engine that has a direct call for such arguments."""
