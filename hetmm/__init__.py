@@ -3,6 +3,9 @@
 The names below are the public interface. Everything else is private, and may change.
 """
 
+from hetmm.accel import accelerate
+from hetmm.accel import load_ipython_extension as load_ipython_extension
+from hetmm.accel import unload_ipython_extension as unload_ipython_extension
 from hetmm.batch import Batch
 from hetmm.engines.hardware import devices
 from hetmm.errors import DeviceError, DeviceWarning
@@ -21,6 +24,7 @@ __all__ = [
     "Plan",
     "Report",
     "Scheduler",
+    "accelerate",
     "configure",
     "default_scheduler",
     "devices",

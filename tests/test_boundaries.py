@@ -14,7 +14,7 @@ PACKAGE = Path(hetmm.__file__).parent
 
 LAYERS = (
     ("cli", "tuning"),
-    ("batch", "mpi", "dask"),
+    ("batch", "mpi", "dask", "accel"),
     ("scheduler",),
     ("runtime",),
     ("engines",),
@@ -55,7 +55,7 @@ def importers(name):
     [
         ("pyopencl", ("engines/opencl/",)),
         ("numba", ("host/",)),
-        ("llvmlite", ("host/",)),
+        ("llvmlite", ("host/", "accel/gates.py")),
         ("mpi4py", ("mpi/", "cli/multiply_mpi.py")),
         ("dask", ("dask/",)),
         ("hetmm.tuning", ("tuning/", "cli/")),
@@ -106,8 +106,8 @@ def test_experiments_import_nothing_of_the_commands():
 @pytest.mark.parametrize("part", [*LAYERS[0], *LAYERS[1]])
 def test_no_front_end_touches_a_private_member(part):
     def is_private(name):
-        named_tuples = ("_replace", "_asdict")
-        return name.startswith("_") and not name.endswith("__") and name not in named_tuples
+        documented = ("_replace", "_asdict", "_getframe")
+        return name.startswith("_") and not name.endswith("__") and name not in documented
 
     touched = []
     for path in (PACKAGE / part).rglob("*.py"):

@@ -69,7 +69,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-@pytest.mark.parametrize("name", ["scheduler", "batch", "profiles.kernels"])
+@pytest.mark.parametrize("name", ["scheduler", "batch", "accel", "profiles.kernels"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"hetmm.{name}"))
     assert results.attempted

@@ -1,0 +1,118 @@
+"""Finds the words of memory through which compiled code calls a function, and rewrites them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+HEAD_BYTES = object.__basicsize__
+"""An object's own fields begin this far from its `id`."""
+
+FASTCALL, KEYWORDS = 0x80, 0x02  # CPython's METH_ flags
+_HAS_VECTORCALL = 1 << 11
+
+_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+_RELA, _DYNSYM = 4, 11
+_SECTION = np.dtype(
+    {
+        "names": ["type", "offset", "size", "link"],
+        "formats": ["u4", "u8", "u8", "u4"],
+        "offsets": [4, 24, 32, 40],
+        "itemsize": 64,
+    }
+)
+_SYMBOL = np.dtype([("name", "u4"), ("kind", "u4"), ("value", "u8"), ("size", "u8")])
+_RELOCATION = np.dtype([("offset", "u8"), ("type", "u4"), ("symbol", "u4"), ("addend", "i8")])
+
+
+class Unrecognised(Exception):
+    """This build or system is not one that is known to be safe to hook."""
+
+
+def read(slot: int) -> int:
+    return ctypes.c_size_t.from_address(slot).value
+
+
+def write(functions: Mapping[int, int]) -> None:
+    """By slot. Each is one aligned store, so a thread that calls through it sees old or new."""
+    regions = Path("/proc/self/maps").read_text("latin-1")
+    protections = {page: _protection(page, regions) for page in set(map(_page, functions))}
+    for slot, function in functions.items():
+        _protect(page := _page(slot), protections[page] | mmap.PROT_WRITE)
+        ctypes.c_size_t.from_address(slot).value = function
+        _protect(page, protections[page])
+
+
+def check_system() -> None:
+    if (sys.platform, sys.implementation.name, sys.maxsize) != ("linux", "cpython", 2**63 - 1):
+        raise Unrecognised("this is not 64-bit CPython on Linux")
+
+
+def vectorcall_offset(kind: type) -> int:
+    """Where its instances hold the function that calls them: CPython's `tp_vectorcall_offset`."""
+    if not kind.__flags__ & _HAS_VECTORCALL:
+        raise Unrecognised(f"a {kind.__name__} is not called by the vectorcall protocol")
+    return read(id(kind) + HEAD_BYTES + 40)
+
+
+def of_builtin(function: Callable[..., Any], flags: int) -> int:
+    """The `ml_meth` of a function or bound method in C, whose signature those flags must give."""
+    if type(function) is not BuiltinFunctionType:
+        raise Unrecognised("it is not NumPy's own function")
+    definition = read(id(function) + HEAD_BYTES)
+    if ctypes.c_int.from_address(definition + 16).value != flags:
+        raise Unrecognised("it takes its arguments in an unknown way")
+    return definition + 8
+
+
+def of_imports(module: ModuleType) -> Iterator[tuple[str, int]]:
+    """Each symbol that an extension module links to, with a slot that holds its address."""
+    path = str(module.__file__)
+    image = Path(path).read_bytes()
+    if not image.startswith(_ELF_64_LITTLE_ENDIAN):
+        raise Unrecognised("it is not a 64-bit, little-endian ELF file")
+    start, count = (int.from_bytes(field, "little") for field in (image[40:48], image[60:62]))
+    sections = np.frombuffer(image, _SECTION, count, start)
+
+    def content(section: Any) -> bytes:
+        return image[section["offset"] : section["offset"] + section["size"]]
+
+    if len(tables := np.flatnonzero(sections["type"] == _DYNSYM)) != 1:
+        raise Unrecognised("its sections have been stripped")
+    symbols = np.frombuffer(content(sections[tables[0]]), _SYMBOL)
+    text = content(sections[sections[tables[0]]["link"]]).decode("latin-1")
+    names = [text[at : text.index("\0", at)] for at in symbols["name"].tolist()]
+
+    entry = f"PyInit_{module.__name__.rpartition('.')[2]}"  # it tells where the file was loaded
+    base = read(ctypes.addressof(ctypes.CDLL(path)[entry]))
+    base -= int(symbols[names.index(entry)]["value"])
+    for section in sections[(sections["type"] == _RELA) & (sections["link"] == tables[0])]:
+        for offset, _, symbol, addend in np.frombuffer(content(section), _RELOCATION).tolist():
+            if symbol and not addend:
+                yield names[symbol], base + offset
+
+
+def _page(address: int) -> int:
+    return address - address % mmap.PAGESIZE
+
+
+def _protection(page: int, regions: str) -> int:
+    bits = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
+    for start, stop, letters in re.findall(r"^(\w+)-(\w+) (...)", regions, re.MULTILINE):
+        if int(start, 16) <= page < int(stop, 16):
+            return sum(bits.get(letter, 0) for letter in letters)
+    raise Unrecognised("its table of functions is not where its file says")
+
+
+def _protect(page: int, protection: int) -> None:
+    mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+    if mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), protection):
+        raise OSError(ctypes.get_errno(), "its table of functions cannot be made writable")

@@ -1,0 +1,110 @@
+"""What each line of a program multiplied, where, why, and for how long."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+import sysconfig
+from dataclasses import dataclass
+from time import perf_counter
+from types import FrameType
+
+import numpy as np
+
+from hetmm import units
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_RUNNER = os.path.join(PACKAGE, "cli", "run.py")  # the frames beyond it are not the program's
+_FOLDERS = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+_LIBRARIES = PACKAGE, "<frozen ", *(folder + os.sep for folder in _FOLDERS)
+_MOST_LINES = 20
+
+Site = tuple[tuple[str, int], tuple[tuple[int, ...], tuple[int, ...], np.dtype, np.dtype]]
+"""A file and line, and the shapes and types of the operands."""
+
+
+def calling_site(a: np.ndarray, b: np.ndarray) -> Site:
+    """The program's innermost line. On a thread that runs only libraries, theirs."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    innermost = frame
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = None if frame.f_code.co_filename == _RUNNER else frame.f_back
+    if frame is None:
+        frame = innermost
+    line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("compiled code", 0)
+    return line, (a.shape, b.shape, a.dtype, b.dtype)
+
+
+@dataclass(slots=True)
+class _Row:
+    longest: Site
+    reason: object
+    """Of the latest call like the longest."""
+    longest_seconds: float = 0.0
+    seconds: float = 0.0
+    calls: int = 0
+    varied: bool = False
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._rows: dict[tuple[tuple[str, int], str], _Row] = {}
+        self._start, self._launches = perf_counter(), 0
+        self._stop: float | None = None
+
+    def add(
+        self, site: Site, engines: str, reason: object, seconds: float, launches: int = 0
+    ) -> None:
+        key = site[0], engines
+        row = self._rows.get(key) or self._rows.setdefault(key, _Row(site, reason))
+        row.varied |= site != row.longest
+        if seconds > row.longest_seconds:
+            row.longest, row.longest_seconds = site, seconds
+        if site == row.longest:
+            row.reason = reason
+        row.seconds += seconds
+        row.calls += 1
+        self._launches += launches
+
+    def close(self) -> None:
+        self._stop = self._stop or perf_counter()
+
+    def __str__(self) -> str:
+        elapsed = (self._stop or perf_counter()) - self._start
+        rows = sorted(self._rows.copy().items(), key=lambda item: -item[1].seconds)
+        calls, seconds = sum(x.calls for _, x in rows), sum(x.seconds for _, x in rows)
+        heading = (
+            f"hetmm saw {_count(calls, 'product')}, which took {units.seconds(seconds)}: "
+            f"{seconds / elapsed:.0%} of {units.seconds(elapsed)}. "
+            f"Devices ran {_count(self._launches, 'kernel')}."
+        )
+        lines = [heading]
+        for ((path, number), engines), row in rows[:_MOST_LINES]:
+            place = path.removeprefix(os.getcwd() + os.sep) + (f":{number}" if number else "")
+            lines += [
+                f"{row.seconds / elapsed:4.0%} {units.seconds(row.seconds):>8}  {place}",
+                f"{'':15}{_count(row.calls, 'call')} on {engines}: {_operands(row)}",
+                f"{'':15}{row.reason}",
+            ]
+        if rest := rows[_MOST_LINES:]:
+            seconds = sum(row.seconds for _, row in rest)
+            lines.append(
+                f"{seconds / elapsed:4.0%} {units.seconds(seconds):>8}  "
+                f"{_count(len(rest), 'other line')}"
+            )
+        return "\n".join(lines)
+
+
+def _operands(row: _Row) -> str:
+    a, b, a_dtype, b_dtype = row.longest[1]
+    shapes = " @ ".join("×".join(map(str, shape)) for shape in (a, b))
+    dtypes = " and ".join(dict.fromkeys((a_dtype.name, b_dtype.name)))
+    return f"{shapes}, {dtypes}" + ", and others" * row.varied
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)
