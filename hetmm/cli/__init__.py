@@ -2,45 +2,42 @@
 
 Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`, whose docstring is
 its help. It reports a failure by raising; `main` turns that into one line and an exit status.
+`run` may return a function, which is then called with none of that around it.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 import hetmm
-from hetmm.cli import bench, multiply, plan, probe, sweep, tune
 from hetmm.tuning.flags import add_scheduler_flags
 
 __all__ = ["main"]
 
-_COMMANDS = {
-    "probe": probe,
-    "plan": plan,
-    "multiply": multiply,
-    "bench": bench,
-    "tune": tune,
-    "sweep": sweep,
-}
+_COMMANDS = "run", "probe", "plan", "multiply", "bench", "tune", "sweep"
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand, and return the exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    words = list(sys.argv[1:] if argv is None else argv)
+    runs_program = words[:1] == ["run"]  # which starts sooner without the other commands' imports
+    if isinstance(sys.stdout, io.TextIOWrapper) and not runs_program:
         sys.stdout.reconfigure(errors="replace")  # not every encoding has × and a plan's tree
-    arguments = _parser().parse_args(argv)
+    arguments = _parser(["run"] if runs_program else _COMMANDS).parse_args(words)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            _COMMANDS[arguments.command].run(arguments)
+            sequel = _command(arguments.command).run(arguments)
     except KeyboardInterrupt:
         _complain("interrupted")
         return 128 + signal.SIGINT
@@ -54,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _EXPECTED_ERRORS as error:
         _complain(f"error: {_describe(error)}")
         return 1
+    if sequel:
+        sequel()
     return 0
 
 
@@ -63,11 +62,16 @@ class _Parser(argparse.ArgumentParser):
         sys.exit(2)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"hetmm.cli.{name}")
+
+
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="hetmm", description="Multiply matrices on every engine in the box.")
     parser.add_argument("--version", action="version", version=f"hetmm {hetmm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = _command(name)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         add_scheduler_flags(command)

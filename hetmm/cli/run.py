@@ -1,0 +1,121 @@
+"""Run a Python program, with NumPy's and SciPy's products going through hetmm."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import builtins
+import importlib.util
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from types import ModuleType, TracebackType
+from typing import Any, NoReturn
+
+import hetmm
+from hetmm.tuning.flags import scheduler_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "hetmm run [options] (script.py | -m module) [arguments]"
+    parser.allow_abbrev = False  # or the program's own flags might be found ambiguous
+    parser.add_argument(
+        "--summary", action="store_true", help="at exit, show each line's products on stderr"
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> Callable[[], None]:
+    """Returns what runs the program, whose warnings and errors are not the command's."""
+    words = arguments.program[arguments.program[:1] == ["--"] :]
+    if not words:
+        raise argparse.ArgumentError(None, "name a script, or a module after -m")
+    acceleration = hetmm.accelerate(hetmm.configure(**scheduler_options(arguments)))
+    if arguments.summary:
+        parent = os.getpid()
+        atexit.register(
+            lambda: os.getpid() == parent and print(acceleration.summary(), file=sys.stderr)
+        )
+    return lambda: _run_as_main(words, arguments.is_module)
+
+
+def _run_as_main(words: list[str], is_module: bool) -> None:
+    """`runpy` would take `__main__` away again, from threads and exit handlers that need it."""
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+    sys.argv = list(words)
+    try:
+        exec(_module_code(main) if is_module else _script_code(main), vars(main))
+    except SystemExit:
+        raise
+    except BaseException:  # Python reports it and ends, by the signal if this was Ctrl-C
+        sys.excepthook = _without_our_frames(sys.excepthook)
+        raise
+
+
+def _script_code(main: ModuleType) -> Any:
+    path = os.path.join(os.getcwd(), sys.argv[0])
+    if finder := pkgutil.get_importer(path):  # a folder or a zip file
+        _search_first(path, always=True)
+        spec = finder.find_spec("__main__")
+        return _code(main, spec or _fail(f"can't find '__main__' module in {path!r}"))
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader)
+    try:
+        if isinstance(loader, SourcelessFileLoader):
+            return loader.get_code("__main__")
+        return compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    except OSError as error:
+        _fail(f"can't open file {path!r}: {error.strerror}", status=2)
+
+
+def _module_code(main: ModuleType) -> Any:
+    name, sys.argv[0] = sys.argv[0], "-m"
+    _search_first(os.getcwd())
+    try:
+        spec = importlib.util.find_spec(name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(name := f"{name}.__main__")
+    except ImportError as error:
+        _fail(f"can't find module {name}: {error}")
+    if spec is None:
+        _fail(f"no module named {name}")
+    sys.argv[0] = spec.origin or name
+    return _code(main, spec)
+
+
+def _code(main: ModuleType, spec: ModuleSpec) -> Any:
+    loader: Any = spec.loader
+    vars(main).update(__spec__=spec, __loader__=loader, __package__=spec.parent)
+    vars(main).update(__file__=spec.origin, __cached__=spec.cached)
+    return loader.get_code(spec.name) or _fail(f"{spec.name} has no Python code to run")
+
+
+def _search_first(folder: str, always: bool = False) -> None:
+    """In place of the folder that Python put first for hetmm's own script, unless told not to."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = folder
+    elif always:
+        sys.path.insert(0, folder)
+
+
+def _without_our_frames(hook: Callable[..., object]) -> Callable[..., object]:
+    def report(kind: type, error: BaseException, traceback: TracebackType | None) -> None:
+        each = traceback
+        while each:
+            if each.tb_frame.f_globals is globals():
+                traceback = each.tb_next
+            each = each.tb_next
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(traceback), traceback)
+
+    return report
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"hetmm: error: {message}", file=sys.stderr)
+    sys.exit(status)
