@@ -193,7 +193,8 @@ def test_a_helper_fills_the_caches_once(device, tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
     gpu = dataclasses.replace(hardware.devices()[device], kind="gpu")
     first, second = compilation(), compilation()
-    assert not (first.done or precompiling.has_built_anything())
+    assert not first.done
+    assert not precompiling.has_built_anything()
     assert first.begin()
     assert second.begin()
     while not second.await_kernel("portable"):
