@@ -25,7 +25,7 @@ demo: $(VENV)/extra-pocl
 	fi
 
 test: $(VENV)/extra-dev cpu-device
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/extra-dev
 	$(BIN)/ruff check .

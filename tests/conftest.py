@@ -13,7 +13,8 @@ import pytest
 _home = tempfile.TemporaryDirectory(prefix="hetmm-tests-")
 os.environ["POCL_DEVICES"] = "pthread pthread"
 os.environ["POCL_KERNEL_CACHE"] = "1"
-os.environ["POCL_CACHE_DIR"] = str(Path(_home.name, "pocl"))
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's
+    os.environ["POCL_CACHE_DIR"] = str(Path(_home.name, "pocl"))
 os.environ["XDG_CONFIG_HOME"] = str(Path(_home.name, "config"))
 os.environ.pop("HETMM_DEVICES", None)
 

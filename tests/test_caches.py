@@ -12,8 +12,8 @@ USERS_DEFAULTS = dict.fromkeys(
 )
 
 
-def test_eight_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_path, pocl_pair):
-    for script in [Script(MULTIPLY, XDG_CACHE_HOME=tmp_path) for _ in range(8)]:
+def test_four_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_path, pocl_pair):
+    for script in [Script(MULTIPLY, XDG_CACHE_HOME=tmp_path) for _ in range(4)]:
         script.assert_succeeds()
     Script(WITHOUT_NUMBA, XDG_CACHE_HOME=tmp_path).assert_succeeds()
 

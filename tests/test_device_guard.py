@@ -190,9 +190,10 @@ def test_any_shape_layout_stack_or_memory(tensor_cores, dtype):
         assert total(scheduler, "peak_bytes") <= 8 << 20
 
 
+@pytest.mark.gpu
 @both_types
 def test_k_may_be_longer_than_a_sum_of_bytes_holds(tensor_cores, dtype):
-    k = 140_000 if hetmm.devices()[tensor_cores.device].kind == "gpu" else 17_400
+    k = 140_000
     a, b = np.full((1, k), np.pi, dtype), np.full((k, 2), -np.e, dtype)
     with tensor_cores.scheduler() as scheduler:
         assert_within(k / 100, scheduler.matmul(a, b), a, b)

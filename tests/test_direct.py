@@ -1,5 +1,6 @@
 """A repeated brief call takes the direct path, with its guard, its report and its recovery."""
 
+import gc
 import sys
 import warnings
 from collections import Counter
@@ -29,6 +30,7 @@ def scheduler(each_link):
 def python_calls(function, *arguments):
     """Of this thread, by file."""
     calls = Counter()
+    gc.collect()  # or an earlier test's scheduler might close meanwhile
     sys.setprofile(
         lambda frame, event, _: calls.update([frame.f_code.co_filename] * (event == "call"))
     )

@@ -178,7 +178,10 @@ def test_a_batch_is_finished_by_executing_it_again(discrete, elsewhere):
 
 def test_starting_and_closing(discrete, elsewhere, monkeypatch):
     monkeypatch.setattr(trials, "self_check", lambda *_: None)  # the caller only waits for it
-    modules = "hetmm.runtime.engines", "hetmm.runtime.inventory", "hetmm.host", "hetmm.engines"
+    modules = "hetmm.runtime.engines", "hetmm.runtime.inventory", "hetmm.host"
+    modules += tuple(
+        f"hetmm.engines.{x}" for x in ("hardware", "opencl.engine", "opencl.discovery")
+    )
     ones, sweep = np.ones((40, 40), "float32"), Sweep(modules, visits=(1,))
     before = set(threading.enumerate())
 

@@ -137,7 +137,8 @@ def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
 
 def _loaded(kept: Kept) -> np.ndarray:
     matrix, transposed, _ = kept.contents()
-    whole: np.ndarray = matrix[tuple(slice(0, n) for n in matrix.shape)]
+    box = tuple(slice(0, n) for n in matrix.shape)
+    whole: np.ndarray = matrix if isinstance(matrix, np.ndarray) else matrix[box]
     return whole.T if transposed else whole
 
 
