@@ -17,6 +17,7 @@ from hetmm.errors import EngineFault
 from hetmm.profiles import files
 from hetmm.profiles.schema import Rate
 from hetmm.runtime.corrections import Correction
+from hetmm.runtime.starting import Starter
 from hetmm.scheduler import session_of
 
 PATIENCE_SECONDS = 120
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.filterwarnings("error::hetmm.DeviceWarning")
 def slow_host(device, monkeypatch):
     """A profile by which A @ B takes BLAS seconds and the device none, and that stays so."""
     monkeypatch.setattr(Correction, "note", lambda *_: False)
+    monkeypatch.setattr(Starter, "has_cached_anything", lambda _: False)  # or it might wait
     slow = (Rate(64, 1e8),)
     return dataclasses.replace(
         H200,

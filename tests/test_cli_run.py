@@ -47,7 +47,12 @@ def python(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *line.split()],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(
+                    [str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+                ),
+            },
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

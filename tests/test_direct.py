@@ -155,10 +155,11 @@ def test_a_fault_costs_at_most_one_warning(each_link, monkeypatch, step, status)
 
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 0), (2.0, 0.0), (1, 1), (-3, 0.5)])
-def test_a_small_gemm_is_numpys(alpha, beta):
+def test_a_small_gemm_is_numpys(alpha, beta, monkeypatch):
     (a, b), c = operands(8, 8, 8), whole_numbers((8, 8), seed=7)
     expected, scheduler = alpha * (a @ b) + beta * c, hetmm.Scheduler([])
     c[0, 0] += 0 if beta else np.nan
+    monkeypatch.setattr("hetmm.scheduler.BRIEF_SECONDS", np.inf)  # a slow call is learnt from
     calls = python_calls(lambda: scheduler.gemm(a, b, c, alpha=alpha, beta=beta))
     np.testing.assert_array_equal(c, expected)
     assert calls.total() < 10

@@ -76,6 +76,7 @@ def test_an_operand_that_multiplies(device, where, engines):
 
 
 def test_a_dask_product_as_an_operand(device):
+    needed("dask")
     lazy, c = needed("hetmm.dask").matmul(ONES, ONES), np.empty_like(ONES)
     scheduler = hetmm.configure(devices=[device], use_cpu=False)
     assert (hetmm.gemm(lazy, ONES, c) == 256**2).all()
