@@ -1,12 +1,13 @@
 """Settles by whole calls whether BLAS or the devices do one problem sooner. It reads no clock.
 
 The model picks the first leader. If the other side is within the model's error, it gets a *trial*
-of a few calls. The lead changes only by a trial, and each side counts its best recent call, so an
-odd timing changes nothing. Both plans are kept throughout, with their scripts and direct calls.
+of a few calls. The lead changes only by a trial, and one odd timing changes nothing. Both plans are
+kept throughout, with their scripts and direct calls.
 """
 
 from __future__ import annotations
 
+import statistics
 from typing import NamedTuple
 
 from hetmm import units
@@ -17,12 +18,19 @@ SHARE_FOR_TRIALS = 0.02
 """Of the time of a program's products, the most that is lost to trying a loser again."""
 
 _CALLS = {False: 2, True: 3}  # to time BLAS and the devices, whose third call is the direct one
-_REMEMBERED_CALLS = 3
+_REMEMBERED_CALLS = 9
 _WORTH_THE_LEAD = 0.95
 _FIRST_LOSS_SECONDS = 0.1  # what a first trial may be expected to lose, with nothing yet earned
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
 _SPIN_SECONDS = 0.15  # BLAS's threads spin for 0.1 s after a call, and slow the devices' copying
 _UPSET = 2.0  # a leader so many times slower than the loser was does not wait out the pause
+
+
+def _typical(times: tuple[float, ...]) -> float:
+    """0 if there are none. First calls are slow, so of only a few the best counts."""
+    return (
+        statistics.median(times) if len(times) == _REMEMBERED_CALLS else min(times[-3:], default=0)
+    )
 
 
 class Standing(NamedTuple):
@@ -44,7 +52,7 @@ class Standing(NamedTuple):
 
     def _figure(self, side: bool) -> str:
         if times := self.times[side]:
-            return f"a measured {units.seconds(min(times))}"
+            return f"a measured {units.seconds(_typical(times))}"
         return f"a predicted {units.seconds(self.plans[side].plan.predicted_seconds)}"
 
 
@@ -75,14 +83,14 @@ class Comparison:
         recent = times[side] = (*times[side], seconds)[-_REMEMBERED_CALLS:]
         if side != self.on_devices or len(recent) < _CALLS[side]:
             return
-        ours, theirs = min(recent), times[not side]
+        ours, theirs = _typical(recent), _typical(times[not side])
         if self._on_trial:
             self._trial_seconds -= seconds
-            if theirs and self._trial_seconds > 0 and min(theirs) < ours < TOLERANCE * min(theirs):
+            if theirs and self._trial_seconds > 0 and theirs < ours < TOLERANCE * theirs:
                 return
             self._on_trial, self._earned_seconds = False, 0.0
             self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
-            if theirs and ours > _WORTH_THE_LEAD * min(theirs):
+            if theirs and ours > _WORTH_THE_LEAD * theirs:
                 self.on_devices = not side
             return
 
@@ -90,7 +98,7 @@ class Comparison:
         predicted = self._plans[not side].plan.predicted_seconds
         if not theirs and predicted > TOLERANCE * ours:
             return
-        expected = min(theirs, default=predicted)
+        expected = theirs or predicted
         # Only a trial that outlasts the spinning is fair to the devices. The first is kept short.
         lasting = _SPIN_SECONDS if theirs and not side and expected < TOLERANCE * ours else 0.0
         loss = max(_CALLS[not side], lasting / expected) * (expected - ours)
