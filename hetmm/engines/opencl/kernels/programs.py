@@ -80,8 +80,8 @@ class Launch:
     def bound(self, queue: cl.CommandQueue) -> Callable[..., cl.Event]:
         """A function of `wait_for` alone, with a kernel of its own whose arguments are set."""
         kernel = uninterrupted(_kernel, self._entry.program, self._entry.kernel.function_name)
-        for index, (kind, value) in enumerate(zip(self._entry.types, self._arguments, strict=True)):
-            kernel.set_arg(index, kind(value) if kind else value)
+        typed = zip(self._entry.types, self._arguments, strict=True)
+        kernel.set_args(*(kind(value) if kind else value for kind, value in typed))
         return partial(cl.enqueue_nd_range_kernel, queue, kernel, *self._sizes)
 
 
