@@ -1,6 +1,7 @@
 """Where a program's products run, as devices start and as times come in. No clock is read."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from virtual_program import GPU, H100, START_SECONDS, Program, cube, faster
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
 from hetmm.profiles.schema import Rate
+from hetmm.runtime.comparison import Comparison
+from hetmm.runtime.job import Prepared
 
 (_CARD,) = H100.accelerators
 _CRAWLING = tuple(
@@ -203,6 +206,16 @@ def test_a_device_that_lost_to_blass_spinning_threads_gets_a_longer_trial():
             break
     assert program.ran_on == (GPU,)
     assert program.now < 20
+
+
+def test_devices_that_won_by_a_lucky_trial_soon_give_the_work_back():
+    plans = [Prepared(SimpleNamespace(predicted_seconds=x)) for x in (4e-4, 5e-4)]
+    comparison, on_devices, sides = Comparison(*plans, favourite=False), [3e-4] * 3, []
+    for _ in range(100):
+        sides.append(side := comparison.on_devices)
+        comparison.took(side, (on_devices or [6e-4]).pop() if side else 4.7e-4)
+    assert 3 < sum(sides) < 12
+    assert not sides[-1]
 
 
 def test_small_calls_that_wait_for_a_busy_host_do_not_condemn_large_ones():

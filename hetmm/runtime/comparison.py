@@ -24,6 +24,7 @@ _FIRST_LOSS_SECONDS = 0.1  # what a first trial may be expected to lose, with no
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
 _SPIN_SECONDS = 0.15  # BLAS's threads spin for 0.1 s after a call, and slow the devices' copying
 _UPSET = 2.0  # a leader so many times slower than the loser was does not wait out the pause
+_DEVICES_UPSET = 1.1  # the same for the devices' median, since losing to NumPy is the worst outcome
 
 
 def _typical(times: tuple[float, ...]) -> float:
@@ -106,7 +107,9 @@ class Comparison:
         # A trial of BLAS would slow many brief calls, so it waits unless it is likely to win.
         disturbs = side and ours < min(predicted, _SPIN_SECONDS / 10)
         rested = not (theirs or disturbs) or self._earned_seconds > self._pause_seconds
-        if (rested and loss <= allowance) or ours > _UPSET * expected:
+        steady = side and theirs and len(recent) == _REMEMBERED_CALLS
+        upset = ours > (_DEVICES_UPSET if steady else _UPSET) * expected
+        if (rested and loss <= allowance) or upset:
             times[not side], self._on_trial, self.on_devices = (), True, not side
             self._trial_seconds = lasting
 
