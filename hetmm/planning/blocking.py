@@ -106,10 +106,8 @@ _Steps = Callable[[], Iterator[tuple[Blocking, Footprint]]]
 
 def footprint(problem: Problem, blocking: Blocking) -> Footprint:
     shape, reals, real_bytes = blocking.shape, problem.reals, problem.real_bytes
-    row, sides = (
-        KERNELS[blocking.kernel],
-        ((problem.left, shape.rows), (problem.right, shape.columns)),
-    )
+    row = KERNELS[blocking.kernel]
+    sides = (problem.left, shape.rows), (problem.right, shape.columns)
     widths = [problem.bytes_of(problem.travels_as(side)) for side, _ in sides]
     blocks, panels, buffers, epilogues = [], [], {}, []
     for level in reversed(range(blocking.levels + 1)):
