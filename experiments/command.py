@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,11 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 DRAFTS = ROOT / "build"
 """Stands for the repository's root, in the paths of results that are not to be published."""
+
+
+def compile_as_installed() -> None:
+    """As pip does. Under PYTHONDONTWRITEBYTECODE, each new process would compile hetmm again."""
+    compileall.compile_dir(ROOT / "hetmm", quiet=2)
 
 
 class Parser(argparse.ArgumentParser):

@@ -30,7 +30,7 @@ from unittest import mock
 import numpy as np
 
 import hetmm
-from experiments.command import ROOT, Parser
+from experiments.command import ROOT, Parser, compile_as_installed
 from experiments.records import RESULTS, Record, Row
 from hetmm import units
 from hetmm.profiles import files
@@ -154,6 +154,7 @@ def untuned(sizes: Sequence[int]) -> Iterator[Row]:
 
 def cold(sizes: Sequence[int]) -> Iterator[Row]:
     """The first run leaves a helper compiling, which the second awaits."""
+    compile_as_installed()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         caches = dict.fromkeys(["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "POCL_CACHE_DIR"], folder)
         run = partial(_process, n=sizes[0], environment={**os.environ, **caches})

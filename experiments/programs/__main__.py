@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import hetmm
-from experiments.command import Parser
+from experiments.command import Parser, compile_as_installed
 from experiments.programs import timing
 from experiments.records import RESULTS, Record, Row, markdown
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
@@ -81,6 +81,7 @@ def _rows(arguments: argparse.Namespace, flags: Sequence[str]) -> Iterator[Row]:
             timing.warm_up(scheduler, arguments.scale)
             yield from rows("warm", timing.warm, scheduler)
     if arguments.only != "warm":
+        compile_as_installed()
         yield from rows("whole", timing.whole, flags)
 
 

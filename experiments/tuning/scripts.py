@@ -5,7 +5,6 @@ The caches on disk, hetmm's and the driver's, are as the experiments before this
 
 from __future__ import annotations
 
-import compileall
 import itertools
 import json
 import os
@@ -14,17 +13,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import hetmm
+from experiments.command import ROOT, compile_as_installed
 from experiments.records import Record, Row, markdown
 from experiments.tuning.bench import Bench
 from hetmm import units
 from hetmm.tuning import plots
 from hetmm.tuning.benchmark import Shape, let_blas_rest
 
-_ROOT = Path(__file__).resolve().parents[2]
 _LIBRARIES = {"numpy": "NumPy", "hetmm": "hetmm"}
 _SCRIPTS = ((2048, 1, 3), (4096, 50, 1))
 """The size, the products in a script, and the most times that it is run."""
@@ -34,7 +31,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     environment = dict(os.environ)
     if bench.named_devices is not None:
         environment["HETMM_DEVICES"] = ",".join(map(str, bench.named_devices))
-    compileall.compile_dir(Path(hetmm.__file__).parent, quiet=2)  # as installing it would
+    compile_as_installed()
     let_blas_rest()
     for size, products, runs in _SCRIPTS:
         for _ in range(min(runs, bench.rounds)):
@@ -45,7 +42,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 def _run(library: str, n: int, products: int, environment: dict[str, str]) -> Row:
     command = [sys.executable, "-m", f"{__package__}.user_script", library, str(n), str(products)]
     start = time.perf_counter()
-    output = subprocess.check_output(command, cwd=_ROOT, env=environment)
+    output = subprocess.check_output(command, cwd=ROOT, env=environment)
     process_seconds = time.perf_counter() - start
     figures = json.loads(output)
     return {
