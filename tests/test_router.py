@@ -71,6 +71,18 @@ def test_with_warm_caches_a_long_product_waits_for_a_measured_gpu():
     assert program.ran_on == (BLAS,)
 
 
+def test_the_briefest_product_that_starts_a_gpu_waits_for_one_that_starts_sooner():
+    link = replace(_CARD.profile.link, startup_seconds=0.3)
+    card = replace(_CARD, profile=replace(_CARD.profile, link=link))
+    program, problem = (
+        Program(replace(H100, accelerators=(card,)), cached=True),
+        cube(5400, "float64"),
+    )
+    assert 0.4 < program.router.plans.get(problem, ON_HOST).plan.predicted_seconds < 0.5
+    program.multiply(problem)
+    assert program.ran_on == (GPU,)
+
+
 def test_a_loop_moves_to_the_gpu_and_never_waits_for_it():
     program = Program()
     seconds = times(program, cube(4096), 50)

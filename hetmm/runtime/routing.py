@@ -32,7 +32,6 @@ from hetmm.runtime.probing import Prober, Timer
 from hetmm.runtime.report import TOO_BRIEF, Reason
 
 _LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
-_WORTH_WAITING_SECONDS = 0.5  # of one product on BLAS, before it lists them itself
 _FIRST_COMPILE_SECONDS = 6.0  # on a new machine, a briefer product is over before a device is ready
 _WORTH_A_PLAN_SECONDS = 0.01  # for a thin product, which starts a device only if the model says so
 _STUDIED_RUNS = 5  # after these, a run that takes about its predicted time has nothing to teach
@@ -233,7 +232,7 @@ class Router:
             and not self._engines.starter.has_cached_anything()
         ):
             return False
-        return blas_seconds < _WORTH_WAITING_SECONDS or bool(self._inventory.devices)
+        return blas_seconds < _LOOKING_SECONDS or bool(self._inventory.devices)
 
     def _compared(self, problem: Problem, on_host: Prepared) -> Route | None:
         """None if no device that is ready has a kernel for it."""
@@ -263,7 +262,7 @@ class Router:
 
     def _is_surely_long(self, problem: Problem, blas_seconds: float) -> bool:
         """Whether the profile and the cores agree on that, so that a probe would only delay it."""
-        return _WORTH_WAITING_SECONDS < blas_seconds < TOLERANCE * self._estimate(problem)
+        return _LOOKING_SECONDS < blas_seconds < TOLERANCE * self._estimate(problem)
 
     def _estimate(self, problem: Problem) -> float:
         """BLAS's seconds, from the processor's description alone."""
@@ -310,7 +309,7 @@ class Router:
         Only measured devices whose kernels are in the caches are known to start and finish soon.
         """
         engines = self._engines
-        if engines.started or engines.starter.busy or blas_seconds < _WORTH_WAITING_SECONDS:
+        if engines.started or engines.starter.busy or blas_seconds < _LOOKING_SECONDS:
             return False
         if not engines.starter.has_cached_anything():
             return False
