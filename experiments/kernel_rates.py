@@ -4,7 +4,7 @@ A run is a fifth of a second or more of launches back to back, so that a power l
 median of five runs counts, and every answer is checked against float64. hetmm's times include
 preparing both panels, which is also given separately, and any guard and rebuilding.
 
-    python -m experiments.kernel_rates --json kernel_rates.json
+    python -m experiments.kernel_rates
     python -m experiments.kernel_rates --float32 1024 --float64 1024
 """
 
@@ -28,6 +28,7 @@ if not __package__:  # run as a script
 
 from experiments import machine
 from experiments.command import Parser
+from experiments.records import RESULTS
 from experiments.stopwatch import Missing, Timing, outcome
 from hetmm.engines.opencl.kernels.building import build
 from hetmm.engines.opencl.kernels.guarded import Guarded
@@ -66,14 +67,15 @@ def main(argv: Sequence[str]) -> int:
                 results.append({"dtype": dtype, "n": n, "kernel": name, **timing.as_json()})
                 all_right &= timing.status == "ok" or name not in ours
 
-    if arguments.json:
-        record = {
-            "command": parser.command(argv),
-            "device": {"name": device.name, "driver": device.driver_version},
-            "versions": machine.versions(),
-            "results": results,
-        }
-        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+    record = {
+        "command": parser.command(argv),
+        "device": {"name": device.name, "driver": device.driver_version},
+        "versions": machine.versions(),
+        "results": results,
+    }
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+    print(f"Saved {arguments.json}")
     return 0 if all_right else 1
 
 
@@ -181,7 +183,7 @@ def _parser() -> Parser:
         parser.add_argument(
             f"--{dtype}", type=int, nargs="*", default=sizes, metavar="N", help=f"default {sizes}"
         )
-    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_output("--json", RESULTS / "kernel_rates.json", "FILE", "where the figures go")
     return parser
 
 

@@ -128,7 +128,8 @@ class Bench(ExitStack):
                 runs[name].append(seconds)
                 errors[name] = max(errors[name], error)
             finished += 1
-            if finished >= _FEWEST_ROUNDS:
+            # A machine's slow moment can cover the first rounds of brief calls.
+            if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline - least_seconds / 2:
                 best = min(map(statistics.median, runs.values()))
                 running = [name for name in running if min(runs[name]) <= _HOPELESS * best]
 
