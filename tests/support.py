@@ -1,13 +1,18 @@
 """Helpers that several test modules share."""
 
+import gc
 import importlib
 import os
 import shutil
+import threading
+import time
 
 import numpy as np
 import pytest
 
 import hetmm
+
+PATIENCE_SECONDS = 120
 
 
 def needed(name):
@@ -28,6 +33,20 @@ def program(name):
 def launches(scheduler):
     """The multiply kernels that ran in the scheduler's last call."""
     return sum(engine.launches for engine in scheduler.report.engines)
+
+
+def wait_until(holds, failure):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not holds():
+        assert time.monotonic() < deadline, failure
+        time.sleep(0.01)
+
+
+def assert_all_end(threads):
+    """`join` will not do: a thread is listed before it runs, and cannot be joined until then."""
+    gc.collect()  # an ExitStack that is interrupted as it unwinds holds its callbacks in a cycle
+    for thread in threads:
+        wait_until(lambda x=thread: x not in threading.enumerate(), f"{thread.name} does not end")
 
 
 def whole_numbers(shape, dtype="float32", seed=0):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from machines import H200
 from processes import Script
-from support import launches, whole_numbers
+from support import PATIENCE_SECONDS, assert_all_end, launches, wait_until, whole_numbers
 
 import hetmm
 from hetmm.engines import hardware, precompiling
@@ -20,7 +20,6 @@ from hetmm.runtime.corrections import Correction
 from hetmm.runtime.starting import Starter
 from hetmm.scheduler import session_of
 
-PATIENCE_SECONDS = 120
 A, B = whole_numbers((600, 500)), whole_numbers((500, 700), seed=1)
 
 pytestmark = pytest.mark.filterwarnings("error::hetmm.DeviceWarning")
@@ -56,12 +55,8 @@ def gate(monkeypatch):
 
 
 def await_start(scheduler):
-    starter, pause = session_of(scheduler).engines.starter, threading.Event()
-    for _ in range(PATIENCE_SECONDS * 100):
-        if not starter.busy:
-            return
-        pause.wait(0.01)
-    pytest.fail("the start does not end")
+    starter = session_of(scheduler).engines.starter
+    wait_until(lambda: not starter.busy, "the start does not end")
 
 
 def test_blas_answers_while_the_device_starts(device, slow_host, gate):
@@ -163,14 +158,25 @@ def test_ctrl_c_while_it_starts_leaves_the_start_to_finish(device, slow_host, ga
         assert launches(scheduler)
 
 
-def test_closing_stops_the_start_and_a_later_call_begins_it_again(device, slow_host):
-    before = set(threading.enumerate())
+@pytest.mark.parametrize("stage", ["_serve", "_start_kernel"])
+def test_closing_stops_the_start_and_a_later_call_begins_it_again(
+    device, slow_host, monkeypatch, stage
+):
+    def held_until_closed(starter, *arguments):
+        if not reached.is_set():
+            reached.set()
+            wait_until(lambda: starter._stopped, "closing does not stop the start")
+        proceed(starter, *arguments)
+
+    before, reached = set(threading.enumerate()), threading.Event()
+    proceed = getattr(Starter, stage)
+    monkeypatch.setattr(Starter, stage, held_until_closed)
     with hetmm.Scheduler([device], profile=slow_host) as scheduler:
         scheduler.matmul(A, B)
+        assert reached.wait(PATIENCE_SECONDS)
         scheduler.close()
-        for thread in set(threading.enumerate()) - before:
-            thread.join(PATIENCE_SECONDS)
-            assert not thread.is_alive(), thread.name
+        assert_all_end(set(threading.enumerate()) - before)
+        assert not session_of(scheduler).engines.started
         scheduler.matmul(A, B)
         await_start(scheduler)
         scheduler.matmul(A, B)

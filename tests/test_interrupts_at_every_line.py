@@ -1,14 +1,13 @@
 """Ctrl-C at each line that the caller's thread runs, in turn, with four threads copying."""
 
 import dis
-import gc
 import sys
 import threading
 from collections import Counter
 
 import numpy as np
 import pytest
-from support import launches, whole_numbers
+from support import assert_all_end, launches, whole_numbers
 
 import hetmm
 from hetmm.batch import Batch
@@ -217,10 +216,3 @@ def test_blas_with_threads_for_winograds_sums(elsewhere):
             assert np.array_equal(elsewhere(lambda: scheduler.matmul(a, a)), a @ a)
     assert sweep.reached("engines.blas.winograd")
     assert_all_end(threads("hetmm-sum"))
-
-
-def assert_all_end(started):
-    gc.collect()  # an ExitStack that is interrupted as it unwinds holds its callbacks in a cycle
-    for thread in started:
-        thread.join(PATIENCE_SECONDS)
-        assert not thread.is_alive(), thread.name

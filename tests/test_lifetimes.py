@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 from processes import Script
-from support import launches, needed
+from support import assert_all_end, launches, needed
 
 import hetmm
 
@@ -55,9 +55,7 @@ def test_a_batch_outlives_the_default_scheduler(device):
         assert all((each == 256).all() for each in (*results.result(), third.result()))
     square(new.result())
     new.result().close()
-    for thread in set(threading.enumerate()) - before:
-        thread.join(PATIENCE_SECONDS)
-        assert not thread.is_alive(), thread.name
+    assert_all_end(set(threading.enumerate()) - before)
 
 
 @pytest.mark.parametrize("engines", [1, 2])
