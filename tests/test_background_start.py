@@ -205,6 +205,40 @@ def test_fork_and_exit_at_any_stage_of_a_start(device):
         each.assert_succeeds()
 
 
+def test_a_child_starts_none_of_the_devices_that_its_parent_listed(device):
+    Script(f"""
+        import multiprocessing
+        from hetmm.runtime import routing
+        from hetmm.scheduler import session_of
+
+        def batch():
+            queued = hetmm.Batch(scheduler)
+            result = queued.add(ONES, 2 * ONES)
+            queued.execute()
+            return result
+
+        calls = {{
+            "matmul": lambda: scheduler.matmul(ONES, 2 * ONES),
+            "gemm": lambda: scheduler.gemm(ONES, ONES, ONES.copy(), alpha=2.0, beta=0.0),
+            "stack": lambda: scheduler.matmul(np.stack([ONES] * 3), 2 * ONES[None]),
+            "kept": lambda: scheduler.matmul(scheduler.keep(ONES), 2 * ONES),
+            "batch": batch,
+        }}
+
+        def starts(name):
+            assert (calls[name]() == 600).all()
+            engines = session_of(scheduler).engines
+            return engines.starter.busy or engines.starter.listed or bool(engines.started)
+
+        routing._LOOKING_SECONDS = routing.BRIEF_SECONDS = 0
+        scheduler = hetmm.Scheduler([{device}], k1=10**6)
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            started = [name for name in calls if pool.apply(starts, [name])]
+        assert not started, started
+        assert starts("matmul")  # as the parent does
+    """).assert_succeeds()
+
+
 def test_a_helper_fills_the_caches_once(device, tmp_path, monkeypatch):
     def compilation():
         return precompiling.Compilation(gpu, H200.devices[0], np.dtype("float32"), ["portable"])

@@ -153,6 +153,8 @@ class Router:
 
     def took(self, problem: Problem, engines: tuple[str, ...], why: object, seconds: float) -> None:
         """The time of a whole call, on any path."""
+        if hardware.forked:  # it inherits its parent's list of devices, and must start none
+            return
         on_devices = engines != (BLAS,)
         if isinstance(why, Comparison) and not self._engines.starter.busy:  # which takes a core
             why.took(on_devices, seconds)
