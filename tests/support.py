@@ -1,6 +1,5 @@
 """Helpers that several test modules share."""
 
-import gc
 import importlib
 import os
 import shutil
@@ -12,7 +11,7 @@ import pytest
 
 import hetmm
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 60
 
 
 def needed(name):
@@ -35,8 +34,8 @@ def launches(scheduler):
     return sum(engine.launches for engine in scheduler.report.engines)
 
 
-def wait_until(holds, failure):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(holds, failure, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, failure
         time.sleep(0.01)
@@ -44,7 +43,6 @@ def wait_until(holds, failure):
 
 def assert_all_end(threads):
     """`join` will not do: a thread is listed before it runs, and cannot be joined until then."""
-    gc.collect()  # an ExitStack that is interrupted as it unwinds holds its callbacks in a cycle
     for thread in threads:
         wait_until(lambda x=thread: x not in threading.enumerate(), f"{thread.name} does not end")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from machines import H200
 from processes import Script
-from support import PATIENCE_SECONDS, assert_all_end, launches, wait_until, whole_numbers
+from support import assert_all_end, launches, wait_until, whole_numbers
 
 import hetmm
 from hetmm.engines import hardware, precompiling
@@ -20,6 +20,7 @@ from hetmm.runtime.corrections import Correction
 from hetmm.runtime.starting import Starter
 from hetmm.scheduler import session_of
 
+PATIENCE_SECONDS = 120
 A, B = whole_numbers((600, 500)), whole_numbers((500, 700), seed=1)
 
 pytestmark = pytest.mark.filterwarnings("error::hetmm.DeviceWarning")
@@ -56,7 +57,7 @@ def gate(monkeypatch):
 
 def await_start(scheduler):
     starter = session_of(scheduler).engines.starter
-    wait_until(lambda: not starter.busy, "the start does not end")
+    wait_until(lambda: not starter.busy, "the start does not end", PATIENCE_SECONDS)
 
 
 def test_blas_answers_while_the_device_starts(device, slow_host, gate):

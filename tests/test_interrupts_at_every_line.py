@@ -1,13 +1,14 @@
 """Ctrl-C at each line that the caller's thread runs, in turn, with four threads copying."""
 
 import dis
+import gc
 import sys
 import threading
 from collections import Counter
 
 import numpy as np
 import pytest
-from support import assert_all_end, launches, whole_numbers
+from support import PATIENCE_SECONDS, assert_all_end, launches, whole_numbers
 
 import hetmm
 from hetmm.batch import Batch
@@ -15,7 +16,6 @@ from hetmm.engines.opencl.kernels import trials
 from hetmm.host import copier, processor
 from hetmm.host.threads import Workers
 
-PATIENCE_SECONDS = 60
 VISITS = (1, 4)
 """A line is struck the first time that a call runs it, and again with more work under way."""
 PURE = ("hetmm.planning", "hetmm.profiles")
@@ -206,7 +206,7 @@ def test_starting_and_closing(discrete, elsewhere, monkeypatch):
         interrupted = sweep.interrupts(multiply_and_close)
         elsewhere(multiply_and_close)
     assert sweep.reached("host.threads")
-    assert_all_end(set(threading.enumerate()) - before)
+    assert_all_end_once_collected(set(threading.enumerate()) - before)
 
 
 def test_blas_with_threads_for_winograds_sums(elsewhere):
@@ -215,4 +215,9 @@ def test_blas_with_threads_for_winograds_sums(elsewhere):
         while sweep.interrupts(scheduler.matmul, a, -a):
             assert np.array_equal(elsewhere(lambda: scheduler.matmul(a, a)), a @ a)
     assert sweep.reached("engines.blas.winograd")
-    assert_all_end(threads("hetmm-sum"))
+    assert_all_end_once_collected(threads("hetmm-sum"))
+
+
+def assert_all_end_once_collected(started):
+    gc.collect()  # an ExitStack that is interrupted as it unwinds holds its callbacks in a cycle
+    assert_all_end(started)

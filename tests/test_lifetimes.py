@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 from processes import Script
-from support import assert_all_end, launches, needed
+from support import PATIENCE_SECONDS, assert_all_end, launches, needed, wait_until
 
 import hetmm
 
 ONES = np.ones((256, 256), "float32")
-PATIENCE_SECONDS = 60
 
 
 def on_a_thread(function, *arguments):
@@ -49,8 +48,7 @@ def test_a_batch_outlives_the_default_scheduler(device):
         assert running.wait(PATIENCE_SECONDS)
         third = pool.submit(hetmm.matmul, ONES, ONES)
         new = pool.submit(hetmm.configure, devices=[device], use_cpu=False)
-        while id(hetmm.default_scheduler()) == old:
-            replaced.wait(0.01)
+        wait_until(lambda: id(hetmm.default_scheduler()) != old, "the scheduler is not replaced")
         replaced.set()
         assert all((each == 256).all() for each in (*results.result(), third.result()))
     square(new.result())
