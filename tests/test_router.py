@@ -8,7 +8,7 @@ import pytest
 from virtual_program import GPU, H100, START_SECONDS, Program, cube, faster
 
 from hetmm.planning.machine import BLAS
-from hetmm.planning.shapes import Problem
+from hetmm.planning.shapes import Problem, Side
 from hetmm.profiles.schema import Rate
 from hetmm.runtime.comparison import Comparison
 from hetmm.runtime.job import Prepared
@@ -34,6 +34,32 @@ def test_one_modest_product_does_not_even_list_the_devices():
     assert not program.listed
     assert not program.engines.starter.busy
     assert "too brief to be worth starting" in program.reason
+
+
+def blas_seconds_before_a_start(problem):
+    program = Program()
+    while not program.engines.starter.busy and program.now < 20:
+        program.multiply(problem)
+    return program.now
+
+
+def test_time_that_a_device_would_spend_copying_does_not_count_towards_its_start():
+    assert blas_seconds_before_a_start(cube(2048, "float64")) < 0.5
+    assert 0.5 < blas_seconds_before_a_start(Problem(500_000, 112, 112, "float64", 8)) < 5
+    assert blas_seconds_before_a_start(Problem(20_000, 1, 20_000, "float64", 8)) >= 20
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        (Problem(2, 3, 5), 4 * (10 + 15 + 6)),
+        (Problem(3, 3, 5, symmetric=True), 4 * (15 + 9)),
+        (Problem(2, 3, 5, count=7, right=Side(stacked=False)), 4 * (70 + 15 + 42)),
+        (Problem(2, 3, 5, left=Side(narrow="float16")), 2 * 10 + 4 * (15 + 6)),
+    ],
+)
+def test_each_matrix_is_copied_at_least_once(problem, expected):
+    assert problem.least_bytes == expected
 
 
 def test_a_long_product_begins_on_blas_in_tiles_that_a_device_can_take_over():

@@ -112,6 +112,18 @@ class Problem:
         return self.whole.terms * self.flops_per_term
 
     @property
+    def least_bytes(self) -> int:
+        """Of A, B and C, with each matrix counted once."""
+
+        def operand(side: Side, rows: int) -> int:
+            matrices = self.count if side.stacked else 1
+            return matrices * rows * self.k * self.bytes_of(self.travels_as(side))
+
+        right = 0 if self.symmetric or self.squared else operand(self.right, self.n)
+        result = self.count * self.m * self.n * self.bytes_of(self.result_dtype)
+        return operand(self.left, self.m) + right + result
+
+    @property
     def whole(self) -> Tile:
         return Tile(range(self.count), range(self.m), range(self.n), range(self.k), self.symmetric)
 

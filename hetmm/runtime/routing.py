@@ -1,7 +1,7 @@
 """Decides where each product runs, says why, and takes note of how long it took.
 
-Options that force a choice come first. Otherwise BLAS works until its products have lasted long
-enough for devices to be worth starting, and goes on while they start. Each is probed when it is
+Options that force a choice come first. Otherwise BLAS works until devices could have saved enough
+of its time to be worth starting, and goes on while they start. Each is probed when it is
 ready. From then on the corrected model proposes, and a `Comparison` of real calls decides.
 """
 
@@ -31,7 +31,7 @@ from hetmm.runtime.plans import ANY, MOST_REMEMBERED, ON_HOST, Plans, Restrictio
 from hetmm.runtime.probing import Prober, Timer
 from hetmm.runtime.report import TOO_BRIEF, Reason
 
-_LOOKING_SECONDS = 0.4  # of BLAS's time, before it is worth even listing the devices
+_LOOKING_SECONDS = 0.4  # that devices might save, before it is worth even listing them
 _FIRST_COMPILE_SECONDS = 6.0  # on a new machine, a briefer product is over before a device is ready
 _WORTH_A_PLAN_SECONDS = 0.01  # for a thin product, which starts a device only if the model says so
 _STUDIED_RUNS = 5  # after these, a run that takes about its predicted time has nothing to teach
@@ -71,8 +71,8 @@ class Router:
         self._options, self._inventory, self._engines = options, inventory, engines
         self._prober, self._timer = Prober(self.plans), timer
         self._comparisons: dict[Problem, Comparison] = {}
-        self._blas_seconds = 0.0
-        """What a device might have saved, if it had answered at once."""
+        self._savable_seconds = 0.0
+        """The most that a device could have saved of BLAS's products so far."""
         self._numpy = NumpyRule(options, self.plans)
         self.leaves_to_numpy = self._numpy.holds
 
@@ -159,7 +159,7 @@ class Router:
         if isinstance(why, Comparison) and not self._engines.starter.busy:  # which takes a core
             why.took(on_devices, seconds)
         if not on_devices and problem.flops >= 2 * TINY_VOLUME:
-            self._blas_seconds += max(0.0, seconds - BRIEF_SECONDS)
+            self._savable_seconds += self._savable(problem, seconds)
             least = BRIEF_SECONDS if is_bulky(problem) else _WORTH_A_PLAN_SECONDS
             if seconds > least and self._is_free():
                 self._start_if_worthwhile(problem, 0.0)
@@ -282,18 +282,29 @@ class Router:
         """Whether the model may choose between BLAS and the devices."""
         return self._options.use_cpu and self._inventory.host_only.k0 is None
 
+    def _savable(self, problem: Problem, blas_seconds: float) -> float:
+        """Even a device that answered at once would wait for the host to copy A, B and C."""
+        rate = self._inventory.estimated_host.packing_bytes_per_second
+        return max(0.0, blas_seconds - max(BRIEF_SECONDS, problem.least_bytes / rate))
+
+    def _is_worth_looking(self, problem: Problem, blas_seconds: float) -> bool:
+        if self._engines.started:
+            return True
+        return self._savable_seconds + self._savable(problem, blas_seconds) > _LOOKING_SECONDS
+
     def _start_if_worthwhile(self, problem: Problem, seconds: float) -> None:
         """A bulky product starts the devices whatever their profile says, since it may be wrong."""
         engines = self._engines
-        worthwhile = engines.started or self._blas_seconds + seconds > _LOOKING_SECONDS
-        if not worthwhile or problem.flops < 2 * TINY_VOLUME or engines.starter.was_asked(problem):
+        if problem.flops < 2 * TINY_VOLUME or engines.starter.was_asked(problem):
+            return
+        if not self._is_worth_looking(problem, seconds):
             return
         if self._waits and engines.ready_kernels(problem.result_dtype):
             return
         if (bulky := is_bulky(problem)) and not self._is_surely_long(problem, seconds):
             self._prober.probe_new([BLAS], problem, self._timer)  # while the cores are still free
             seconds = self.plans.get(problem, ON_HOST).plan.predicted_seconds if seconds else 0.0
-            if not (engines.started or self._blas_seconds + seconds > _LOOKING_SECONDS):
+            if not self._is_worth_looking(problem, seconds):
                 return
         if self._options.devices == ():
             engines.starter.listed = True
