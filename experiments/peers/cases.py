@@ -27,6 +27,8 @@ class Case:
     out: bool = True
     pinned: bool = False
     keep: bool = False
+    refused: bool = False
+    """The inner dimension is so badly scaled that the device's guard refuses every block."""
     precision: str | None = None
     engines: int | None = None
     """The first device is named so many times, each of which makes an engine."""
@@ -65,6 +67,7 @@ def all_cases(scale: float) -> list[Case]:
         Case("tall", tall, BEST_PEER),
         Case("gram", gram, BEST_PEER),
         Case("high-32768", square(32768), BEST_PEER, precision="high"),
+        *(Case(f"refused-{n}", square(n), f"square-{n}", refused=True) for n in (16384, 32768)),
         Case("pinned-8192", square(8192), RESIDENT, pinned=True),
         Case("pinned-16384", square(16384), RESIDENT, pinned=True),
         Case("no-keep", thin),

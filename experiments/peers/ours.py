@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 import hetmm
 from experiments.peers.cases import Case
 from experiments.stopwatch import Missing, Stopwatch, Timing
@@ -33,6 +35,8 @@ def time_hetmm(
         scheduler.warm()
         if case.pinned:
             product = _pinned(product, scheduler)
+        if case.refused:
+            product = _badly_scaled(product)
         a: Any = product.a
         if case.keep:
             a = scheduler.keep(a)
@@ -70,6 +74,12 @@ def _pinned(product: CheckedProduct, scheduler: hetmm.Scheduler) -> CheckedProdu
     a, b, out = (hetmm.empty(x.shape, x.dtype, scheduler=scheduler) for x in given)
     a[:], b[:] = product.a, product.b
     return replace(product, a=a, b=b, out=out)
+
+
+def _badly_scaled(product: CheckedProduct) -> CheckedProduct:
+    """The same terms exactly, but each large entry of A meets a small one of B."""
+    scales = np.resize(np.array([1, 2**20], product.a.dtype), product.shape.k)
+    return replace(product, a=product.a * scales, b=product.b / scales[:, None])
 
 
 def _first_device(options: dict[str, Any]) -> int:

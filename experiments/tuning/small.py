@@ -48,7 +48,7 @@ def measure(bench: Bench) -> Iterator[Row]:
             }
             yield from bench.compare(product, variants, _LEAST_SECONDS)
         if warm.on_device:  # alone, or NumPy would be dropped as hopeless beside it
-            yield from bench.compare(product, {_CROWDED: _after_blas(warm)})
+            yield from bench.compare(product, {_CROWDED: _after_blas(warm)}, _LEAST_SECONDS / 4)
     yield _tiny_product()
     yield _planning(bench.profile)
 
