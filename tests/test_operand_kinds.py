@@ -2,6 +2,8 @@
 
 import array
 import pickle
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -248,7 +250,25 @@ def test_dask_takes_what_matmul_takes(packed):
     assert_identical(product.matmul(Tensor(A), Capsule(B)).compute(), A @ B)
     x[40, 40] = np.ma.masked
     with pytest.raises(TypeError, match="MaskedArray"):
-        product.matmul(x, x).compute()
+        # A threaded run would raise with a read still going, and the file is about to close.
+        product.matmul(x, x).compute(scheduler="synchronous")
+
+
+def test_dask_reads_one_store_at_a_time():
+    busy = threading.Lock()
+
+    class Fragile:
+        def __init__(self, values):
+            self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+        def __getitem__(self, box):
+            assert busy.acquire(blocking=False), "two threads were reading"
+            time.sleep(0.05)
+            busy.release()
+            return self.values[box]
+
+    lazy = needed("hetmm.dask").matmul(Fragile(A), Fragile(B))
+    assert_identical(lazy.compute(num_workers=2), A @ B)
 
 
 def test_dask_leaves_a_memory_map_on_disk(tmp_path):

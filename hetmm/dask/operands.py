@@ -9,11 +9,15 @@ import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
+from dask.utils import SerializableLock
 
 from hetmm.operands.arguments import Argument
 from hetmm.operands.arrays import is_sparse
 from hetmm.operands.storage import mapping_of
 from hetmm.operands.stores import Box
+
+_TURN = SerializableLock("hetmm-stores")
+"""For all stores but h5py's and Zarr's. netCDF bears no two threads, even in different files."""
 
 
 def lazy(value: Any) -> da.Array:
@@ -29,16 +33,15 @@ def lazy(value: Any) -> da.Array:
     operand = Argument(value)
     data = operand.data
     if operand.array is None:
-        # A store that is not h5py's or Zarr's may not bear two threads, and netCDF's does not.
-        array = _sliced(data, data.shards, lock=not hasattr(data.given, "chunks"))
+        array = _sliced(data, data.shards, None if hasattr(data.given, "chunks") else _TURN)
     elif (mapping := mapping_of(data)) is None:
         array = da.asarray(data)
     else:
-        array = _sliced(_Mapped(data, mapping), None, lock=False)
+        array = _sliced(_Mapped(data, mapping), None, lock=None)
     return array.T if operand.transposed else array
 
 
-def _sliced(store: Any, grid: tuple[int, ...] | None, lock: bool) -> da.Array:
+def _sliced(store: Any, grid: tuple[int, ...] | None, lock: SerializableLock | None) -> da.Array:
     """It gets a random name, because a token would be a hash of all its data."""
     chunks = da.core.normalize_chunks("auto", store.shape, dtype=store.dtype, previous_chunks=grid)
     meta = np.empty((0,) * len(store.shape), store.dtype)
