@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support import launches, whole_numbers
+from support import Fragile, launches, whole_numbers
 from threadpoolctl import ThreadpoolController
 
 import hetmm
@@ -230,6 +230,14 @@ def panels_arrive_during_the_multiply():
     with mock.patch.object(exchange.Prefetcher, "_complete", announcing):
         scheduler = new_scheduler(Stalling)
         multiply_and_check(*operands(8, 1024, 1024), scheduler=scheduler)
+
+
+def stores_are_read_one_at_a_time():
+    """The last rank has arrays, so it packs ahead while the others do not."""
+    a, b = operands(8, 1024, 1024)
+    parts = a[even(len(a))], b[even(len(b))]
+    c = hetmm.mpi.matmul(*(parts if LAST else map(Fragile, parts)), scheduler=SCHEDULER)
+    check(c, parts[0] @ b)
 
 
 def memory_is_a_few_panels():

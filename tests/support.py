@@ -54,3 +54,18 @@ def whole_numbers(shape, dtype="float32", seed=0):
     if np.dtype(dtype).kind == "c":
         values = values + 1j * random.integers(-3, 4, shape)
     return values.astype(dtype)
+
+
+class Fragile:
+    """A store whose library, like netCDF, bears no two threads at once."""
+
+    _busy = threading.Lock()
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, box):
+        assert self._busy.acquire(blocking=False), "two threads were reading"
+        time.sleep(0.02)
+        self._busy.release()
+        return self.values[box]

@@ -42,6 +42,7 @@ def test_on_blas(ranks, tmp_path):
     cases += ["bad_arguments_on_one_rank", "failures_on_one_rank"]
     if ranks > 1:
         cases += ["panels_arrive_during_the_multiply", "memory_is_a_few_panels"]
+        cases += ["stores_are_read_one_at_a_time"]
     if ranks == 2:
         cases += ["allotments"]
     run_cases(ranks, [], cases, tmp_path)

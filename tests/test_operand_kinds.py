@@ -2,14 +2,12 @@
 
 import array
 import pickle
-import threading
-import time
 
 import numpy as np
 import pytest
 from numerics import assert_identical
 from routes import route_fixture, total
-from support import needed, whole_numbers
+from support import Fragile, needed, whole_numbers
 
 import hetmm
 from hetmm.batch import Batch
@@ -255,18 +253,6 @@ def test_dask_takes_what_matmul_takes(packed):
 
 
 def test_dask_reads_one_store_at_a_time():
-    busy = threading.Lock()
-
-    class Fragile:
-        def __init__(self, values):
-            self.values, self.shape, self.dtype = values, values.shape, values.dtype
-
-        def __getitem__(self, box):
-            assert busy.acquire(blocking=False), "two threads were reading"
-            time.sleep(0.05)
-            busy.release()
-            return self.values[box]
-
     lazy = needed("hetmm.dask").matmul(Fragile(A), Fragile(B))
     assert_identical(lazy.compute(num_workers=2), A @ B)
 

@@ -17,7 +17,7 @@ from hetmm.operands.storage import mapping_of
 from hetmm.operands.stores import Box
 
 _TURN = SerializableLock("hetmm-stores")
-"""For all stores but h5py's and Zarr's. netCDF bears no two threads, even in different files."""
+"""One for all the stores that bear no threads."""
 
 
 def lazy(value: Any) -> da.Array:
@@ -33,7 +33,7 @@ def lazy(value: Any) -> da.Array:
     operand = Argument(value)
     data = operand.data
     if operand.array is None:
-        array = _sliced(data, data.shards, None if hasattr(data.given, "chunks") else _TURN)
+        array = _sliced(data, data.shards, None if data.bears_threads else _TURN)
     elif (mapping := mapping_of(data)) is None:
         array = da.asarray(data)
     else:

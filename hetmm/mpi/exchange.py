@@ -77,6 +77,13 @@ class Exchange:
         if grid.down.size > 1:
             self._buffers["b"] = itertools.cycle(np.empty((2, depth * width), b_dtype))
 
+    @property
+    def may_pack_ahead(self) -> bool:
+        """Not if that would read one store while the caller reads the other, and either minds."""
+        stores = [each.data for each in self._own.values() if each.array is None]
+        one_travels = len(self._buffers) == 1
+        return not (one_travels and len(stores) == 2) or all(x.bears_threads for x in stores)
+
     def blocks(self, step: Step) -> dict[str, Broadcast]:
         """Unfilled blocks of the operands that travel, in the memory of those of two steps ago."""
         blocks, depth = {}, len(step.inner)
@@ -133,7 +140,8 @@ class Prefetcher:
         self._comm, self._exchange = comm, exchange
         self._deliveries = self._deliver(steps)
         self._thread = Workers(1, "hetmm-mpi")
-        self._threaded = comm.size > 1 and MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        allowed = MPI.Query_thread() >= MPI.THREAD_SERIALIZED and exchange.may_pack_ahead
+        self._threaded = comm.size > 1 and allowed
         self._awaited = threading.Event()
         self._leaving = False
         self._packing_error: BaseException | None = None
@@ -162,7 +170,7 @@ class Prefetcher:
         self._thread.close()
 
     def _begin(self, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-        """Start a call on the thread, or put it off if MPI allows none. Returns its `result`."""
+        """Start a call on the thread, or put it off if none is allowed. Returns its `result`."""
         if self._threaded:
             return self._thread.submit(function, *arguments).result
         return lambda: function(*arguments)

@@ -44,6 +44,8 @@ class Store:
         """The shape in which it is best read, if it has one."""
         self.shards = _grid(given, "shards") or self.chunks
         """The shape in which it is best written."""
+        self.bears_threads = hasattr(given, "chunks")
+        """h5py and Zarr do. netCDF bears no two at once, even in different files."""
         if probe and self.shape and (self.chunks or all(self.shape)):
             # One entry would cost a whole chunk, but the simplest stores cannot give less.
             corner = given[(slice(0, 0 if self.chunks else 1),) * self.ndim]
