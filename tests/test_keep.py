@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numerics import assert_identical, gaussian
 from routes import DEVICE_ROUTES, route_fixture, total
-from support import launches, needed, whole_numbers
+from support import Fragile, launches, needed, whole_numbers
 
 import hetmm
 
@@ -193,7 +193,31 @@ def test_scipys_solvers_upload_it_once_for_each_direction(device, solver, dtype)
     assert max(large) < 1.1 * a.nbytes
 
 
-def test_numpy_refuses_to_take_it_for_an_array():
+@pytest.mark.parametrize("stored", [False, True])
+def test_libraries_that_know_only_arrays_see_its_matrix(stored):
+    pandas = needed("pandas")
+    kept, x = hetmm.Scheduler([]).keep(Fragile(A) if stored else A), whole_numbers((5, 200))
+    table = pandas.DataFrame(x, index=list("vwxyz"))
+    assert (table @ kept.T).equals(table @ A.T)
+    assert_identical(table.loc["v"] @ kept.T, x[0] @ A.T)
+    assert_identical(np.dot(x, kept.T), x @ A.T)
+    assert_identical(np.asarray(kept, "float64"), A.astype("float64"))
+
+
+def test_its_matrix_cannot_be_changed_through_it():
+    a = A.copy()
+    with hetmm.Scheduler([]).keep(a) as kept:
+        assert np.shares_memory(np.asarray(kept), a)
+        with pytest.raises(ValueError, match="read-only"):
+            np.asarray(kept)[0] = 7
+        np.array(kept)[0] = 7
+        assert_identical(a, A)
+    assert a.flags.writeable
+    with pytest.raises(ValueError, match="released"):
+        np.asarray(kept)
+
+
+def test_numpys_ufuncs_refuse_it():
     kept, x = hetmm.Scheduler([]).keep(np.eye(3)), np.ones((3, 3))
     with pytest.raises(TypeError):
         np.matmul(kept, x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import matmul, ndarray  # `np.name` is slow, as NumPy has a `__getattr__`
 
-from hetmm.operands.kept import Kept
+from hetmm.operands.kept import Kept, loaded
 from hetmm.operands.overlap import may_overlap
 from hetmm.operands.sources import suits_blas
 from hetmm.operands.storage import mapping_of
@@ -127,18 +127,11 @@ def _is_simple_view(out: np.ndarray) -> bool:
 
 def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
     """NumPy's answer and its flops, which are unknown unless it is an array of NumPy's."""
-    a, b = (_loaded(x) if isinstance(x, Kept) else x for x in (a, b))
+    a, b = (loaded(x) if isinstance(x, Kept) else x for x in (a, b))
     result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
     if not (isinstance(a, np.ndarray) and a.ndim and isinstance(result, (np.ndarray, np.generic))):
         return result, 0
     return result, result.size * a.shape[-1] * (8 if result.dtype.kind == "c" else 2)
-
-
-def _loaded(kept: Kept) -> np.ndarray:
-    matrix, transposed, _ = kept.contents()
-    box = tuple(slice(0, n) for n in matrix.shape)
-    whole: np.ndarray = matrix if isinstance(matrix, np.ndarray) else matrix[box]
-    return whole.T if transposed else whole
 
 
 def _volume(a: np.ndarray, b: np.ndarray) -> int:

@@ -52,6 +52,12 @@ class Kept:
     def T(self) -> Kept:
         return self._transpose_of or Kept(self._matrix, self._matmul, self._tidy, of=self)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """For code that knows only arrays, and so cannot use the kept blocks."""
+        view = loaded(self).view()
+        view.flags.writeable = False  # the devices would not see a change
+        return np.asarray(view, dtype) if copy is None else np.array(view, dtype, copy=copy)
+
     def __matmul__(self, other: Any) -> Any:
         return self._matmul(self, other)
 
@@ -96,3 +102,11 @@ class Kept:
         traceback: TracebackType | None,
     ) -> None:
         self.release()
+
+
+def loaded(kept: Kept) -> np.ndarray:
+    """Its matrix on the host. A store is read whole."""
+    matrix, transposed, _ = kept.contents()
+    box = tuple(slice(0, n) for n in matrix.shape)
+    whole: np.ndarray = matrix if isinstance(matrix, np.ndarray) else matrix[box]
+    return whole.T if transposed else whole
