@@ -16,6 +16,8 @@ from hetmm.runtime import routing
 INTROSPECT = """
 import atexit, sys
 def annotated(x: int): pass
+size: int = 1
+print(sys.modules["__main__"].__annotations__)
 print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
 print(sorted(globals()), type(__loader__), annotated.__annotations__, sys.stdout.errors)
 atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))

@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> Callable[[], None]:
 def _run_as_main(words: list[str], is_module: bool) -> None:
     """`runpy` would take `__main__` away again, from threads and exit handlers that need it."""
     sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+    vars(main).update(__builtins__=builtins, __cached__=None)
+    if sys.version_info < (3, 14):  # from then on, an empty one would hide the module's annotations
+        main.__annotations__ = {}
     sys.argv = list(words)
     try:
         exec(_module_code(main) if is_module else _script_code(main), vars(main))
