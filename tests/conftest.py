@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's
     os.environ["POCL_CACHE_DIR"] = str(Path(_home.name, "pocl"))
 os.environ["XDG_CONFIG_HOME"] = str(Path(_home.name, "config"))
 os.environ.pop("HETMM_DEVICES", None)
+# scikit-learn would export FALSE, with which MKL hangs in the forked child of a subprocess.
+os.environ["KMP_INIT_AT_FORK"] = "TRUE"
 
 # A shell's background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,10 +8,16 @@ import time
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import hetmm
 
 PATIENCE_SECONDS = 60
+
+with_one_blas_limit = pytest.mark.skipif(
+    any(pool["internal_api"] == "mkl" for pool in threadpoolctl.threadpool_info()),
+    reason="MKL has a limit for each thread, and not one for the process",
+)
 
 
 def needed(name):

@@ -1,5 +1,6 @@
 """Running work keeps what it needs, may call hetmm again, and leaves the process as it was."""
 
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,18 @@ import numpy as np
 import pytest
 import threadpoolctl
 from processes import Script
-from support import PATIENCE_SECONDS, assert_all_end, launches, needed, wait_until
+from support import (
+    PATIENCE_SECONDS,
+    assert_all_end,
+    launches,
+    needed,
+    wait_until,
+    with_one_blas_limit,
+)
 
 import hetmm
+from hetmm.engines.blas import engine as blas
+from hetmm.host import processor
 
 ONES = np.ones((256, 256), "float32")
 
@@ -103,6 +113,39 @@ def test_a_threads_name_changes_nothing(device, name):
         on_a_thread(multiply)
 
 
+def test_blas_beside_a_device_keeps_a_limit_of_the_calling_thread(device, monkeypatch):
+    class Pools(threading.local):
+        """Like MKL's."""
+
+        threads = 16
+
+        def info(self):
+            return [{"num_threads": self.threads}]
+
+        @contextlib.contextmanager
+        def limit(self, limits):
+            before, self.threads = self.threads, limits
+            yield
+            self.threads = before
+
+    def run(work):
+        seen.append(pools.threads)
+        original(work)
+
+    pools, original, seen = Pools(), blas.run, []
+    monkeypatch.setattr(processor, "_blas_pools", lambda: pools)
+    monkeypatch.setattr(processor, "cores", lambda: 16)
+    monkeypatch.setattr(blas, "run", run)
+    a = np.ones((257, 257), "float32")  # so that its leaves fall on both sides of k0
+    with hetmm.Scheduler([device], recursion_point=129, k0=129) as scheduler:
+        for limit in 3, 16:
+            with pools.limit(limit):
+                assert (scheduler.matmul(a, 2 * a) == 514).all()
+            assert launches(scheduler)
+    assert seen == [3, 12]
+
+
+@with_one_blas_limit
 def test_blas_beside_devices_on_two_threads_keeps_the_users_limits(device):
     def limits():
         return [

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from support import launches
+from support import launches, with_one_blas_limit
 
 import hetmm
 from hetmm.host import processor
@@ -78,6 +78,7 @@ def test_a_callback_may_use_its_own_scheduler(each_link, action):
         assert not pending
 
 
+@with_one_blas_limit
 def test_overlapping_jobs_give_blas_its_threads_back():
     def threads():
         return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]

@@ -37,18 +37,23 @@ def _blas_pools() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+def blas_limit() -> int:
+    """The most threads that a call of BLAS from this thread may use. MKL has a limit for each."""
+    return min((pool["num_threads"] for pool in _blas_pools().info()), default=cores())
+
+
 _limit_owner: dict[None, int] = {}
 
 
 @contextlib.contextmanager
 def blas_held_to(threads: int) -> Iterator[None]:
-    """The limit is the whole process's, so one that another thread has set here is left alone."""
+    """The limit may be the process's, so one that another thread has set here is left alone."""
     me, pools = threading.get_ident(), _blas_pools()
     if _limit_owner or _limit_owner.setdefault(None, me) != me:
         yield
         return
     try:
-        with pools.limit(limits=min([threads, *(pool["num_threads"] for pool in pools.info())])):
+        with pools.limit(limits=min(threads, blas_limit())):
             yield
     finally:
         _limit_owner.clear()

@@ -187,7 +187,7 @@ class Job:
             meter.on_flops = self._progress.advance if self._progress else None
             works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
             works[-1].job = works[0].job
-            runs.append(engine.run if engine else blas.run if alone else self._run_blas_beside)
+            runs.append(engine.run if engine else blas.run if alone else self._blas_beside())
         for work in works if self.superseded else ():
             work.superseded, work.fixed = self.superseded, False
         if kind is SharedWork:
@@ -200,7 +200,7 @@ class Job:
         if fresh is not None and not (alone and engine is None):
             engines.map_pages(fresh)
         if alone and engine is None and self.superseded:
-            faults = [uninterrupted(self._run_lane, self._run_blas_while_starting, works[0])]
+            faults = [uninterrupted(self._run_lane, self._blas_while_starting(), works[0])]
         elif alone and (engine is None or engine.is_warm(works[0])):
             faults = [self._run_lane(runs[0], works[0])]
         else:
@@ -239,14 +239,12 @@ class Job:
             work.ended()
         return None
 
-    def _run_blas_beside(self, work: Work) -> None:
-        with processor.blas_held_to(max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES))):
-            blas.run(work)
+    def _blas_beside(self) -> Callable[[Work], None]:
+        return _blas_elsewhere(max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES)))
 
-    def _run_blas_while_starting(self, work: Work) -> None:
+    def _blas_while_starting(self) -> Callable[[Work], None]:
         """BLAS's threads wait for one another, so all would slow for one that shared its core."""
-        with processor.blas_held_to(max(2, self._machine.host.cores - 1)):
-            blas.run(work)
+        return _blas_elsewhere(max(2, self._machine.host.cores - 1))
 
     def _learn(self, work: LaneWork, fault: EngineFault | None) -> None:
         """Change the machine to plan for, given how one of its engines fared."""
@@ -270,6 +268,17 @@ class Job:
         )
         left = tuple(each for each in devices if each.memory_bytes)
         self._machine, self._as_planned = replace(self._machine, accelerators=left), False
+
+
+def _blas_elsewhere(threads: int) -> Callable[[Work], None]:
+    """What runs BLAS on another thread, within `threads` and within this thread's own limit."""
+    limit = min(threads, processor.blas_limit())
+
+    def run(work: Work) -> None:
+        with processor.blas_held_to(limit):
+            blas.run(work)
+
+    return run
 
 
 def _memory_to_retry_with(work: LaneWork) -> int:
