@@ -19,7 +19,7 @@ def timeouts():
     pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas").info()
     if not (paths := [x["filepath"] for x in pools if ".libs" in x["filepath"]]):
         pytest.skip("needs the OpenBLAS of NumPy's wheels")
-    places = [elf.Library(x, "blas_thread_init").variable("thread_timeout", 4) for x in paths]
+    places = [elf.Library(x, *spinning._EXPORTS).variable("thread_timeout", 4) for x in paths]
     return lambda: [ctypes.c_uint32.from_address(place).value for place in places]
 
 

@@ -30,18 +30,20 @@ class Unrecognised(Exception):
 
 
 class Library:
-    def __init__(self, path: str, exported: str) -> None:
-        """Where the function `exported` is tells where the file was loaded."""
+    def __init__(self, path: str, *names: str) -> None:
+        """Where a function that it exports is, by any of `names`, tells where it was loaded."""
         with Path(path).open("rb") as file:
             self._image = image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if image[:6] != _64_BIT_LITTLE_ENDIAN:
             raise Unrecognised("it is not a 64-bit, little-endian ELF file")
         start, count = (int.from_bytes(field, "little") for field in (image[40:48], image[60:62]))
         self._sections = np.frombuffer(image, _SECTION, count, start)
-        if len(found := self._named(_DYNSYM, exported)) != 1:
-            raise Unrecognised(f"it does not export {exported}")
-        address = ctypes.cast(ctypes.CDLL(path)[exported], ctypes.c_void_p).value or 0
-        self._base = address - int(found[0]["value"])
+        for name in names:
+            if len(found := self._named(_DYNSYM, name)) == 1:
+                address = ctypes.cast(ctypes.CDLL(path)[name], ctypes.c_void_p).value or 0
+                self._base = address - int(found[0]["value"])
+                return
+        raise Unrecognised(f"it does not export {' or '.join(names)}")
 
     def imports(self) -> Iterator[tuple[str, int]]:
         """Each symbol that it links to, with the address of a word that holds that symbol's."""

@@ -18,6 +18,8 @@ import sys
 from hetmm.host import elf
 
 _KNOWN_SERIES = "0.3."
+_EXPORTS = [f"{x}openblas_get_config{y}" for x in ("", "scipy_") for y in ("", "64_", "_64")]
+"""One public function, as builds rename it. NumPy's wheels export no private one."""
 _VALID_CYCLES = frozenset(1 << power for power in range(4, 31))  # as OPENBLAS_THREAD_TIMEOUT allows
 
 _timeouts: dict[str, tuple[ctypes.c_uint32, int]] = {}
@@ -50,7 +52,7 @@ def _find(_with_scipy: bool) -> None:
         path, version = pool["filepath"], pool["version"] or ""
         if path not in _timeouts and version.startswith(_KNOWN_SERIES):
             with contextlib.suppress(elf.Unrecognised, OSError):
-                address = elf.Library(path, "blas_thread_init").variable("thread_timeout", 4)
+                address = elf.Library(path, *_EXPORTS).variable("thread_timeout", 4)
                 variable = ctypes.c_uint32.from_address(address)
                 if (cycles := variable.value) in _VALID_CYCLES:
                     _timeouts = {**_timeouts, path: (variable, cycles)}
