@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> Callable[[], None]:
 def _run_as_main(words: list[str], is_module: bool) -> None:
     """`runpy` would take `__main__` away again, from threads and exit handlers that need it."""
     sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __cached__=None)
+    vars(main).update(__builtins__=builtins)
     if sys.version_info < (3, 14):  # from then on, an empty one would hide the module's annotations
         main.__annotations__ = {}
     sys.argv = list(words)
@@ -67,7 +67,7 @@ def _script_code(main: ModuleType) -> Any:
         return _code(main, spec or _fail(f"can't find '__main__' module in {path!r}"))
     _search_first(os.path.dirname(os.path.realpath(path)))
     loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader)
+    vars(main).update(__loader__=loader, **_whereabouts(path, None))
     try:
         if isinstance(loader, SourcelessFileLoader):
             return loader.get_code("__main__")
@@ -96,8 +96,12 @@ def _module_code(main: ModuleType) -> Any:
 def _code(main: ModuleType, spec: ModuleSpec) -> Any:
     loader: Any = spec.loader
     vars(main).update(__spec__=spec, __loader__=loader, __package__=spec.parent)
-    vars(main).update(__file__=spec.origin, __cached__=spec.cached)
+    vars(main).update(_whereabouts(spec.origin, spec.cached))
     return loader.get_code(spec.name) or _fail(f"{spec.name} has no Python code to run")
+
+
+def _whereabouts(file: str | None, cached: str | None) -> dict[str, str | None]:
+    return {"__file__": file} | ({"__cached__": cached} if sys.version_info < (3, 15) else {})
 
 
 def _search_first(folder: str, always: bool = False) -> None:
