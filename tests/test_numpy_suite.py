@@ -20,6 +20,7 @@ NO_FLOAT_PRODUCT = {
     "test_matmul_empty",
     "test_matmul_exception_add",
     "test_matmul_exception_multiply",
+    "test_matmul_object_out_refcount",
     "test_matmul_object_type_scalar",
 }
 
