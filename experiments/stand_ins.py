@@ -84,6 +84,12 @@ class StandIn:
     def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         return kernel
 
+    def verify(self, dtype: np.dtype) -> None:
+        pass
+
+    def reserve(self, up_bytes: int, down_bytes: int) -> None:
+        pass
+
     def is_warm(self, work: Work) -> bool:
         return True
 

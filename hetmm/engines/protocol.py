@@ -115,6 +115,12 @@ class Engine(Protocol):
         It builds and times only that kernel and those that it falls back on, each once.
         """
 
+    def verify(self, dtype: np.dtype) -> None:
+        """Time a kernel for this type and the link, and correct a profile that is plainly wrong."""
+
+    def reserve(self, up_bytes: int, down_bytes: int) -> None:
+        """Pin the host memory that a call with so much traffic would otherwise stop to pin."""
+
     def is_warm(self, work: Work) -> bool:
         """Whether `run` would have nothing to start or to compile."""
 

@@ -6,6 +6,13 @@ from collections.abc import Callable, Iterable
 
 from hetmm.profiles.schema import Rate
 
+_TOLERANCE = 8  # hosts of one name differ twofold, and a brief timing on a busy one as much again
+
+
+def is_plainly_wrong(factor: float) -> bool:
+    """Whether a rate that is so many times its profile's shows that the profile is of no use."""
+    return not 1 / _TOLERANCE < factor < _TOLERANCE
+
 
 def at_doubling_sizes(
     seconds_at: Callable[[int], float], sizes: Iterable[int], longest_seconds: float

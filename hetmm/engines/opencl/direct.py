@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl.commands import STATUS, wait
+from hetmm.engines.opencl.commands import STATUS, Commands, wait
 from hetmm.engines.opencl.kernels.multiply import Target
 from hetmm.engines.opencl.memory import Slot
 from hetmm.engines.opencl.methods import Method
-from hetmm.engines.opencl.script import Load, Multiply, Operation, Store
+from hetmm.engines.opencl.script import Load, Multiply, Operation, Scripts, Store
 from hetmm.engines.opencl.transfers import Transfers, chunks
-from hetmm.engines.protocol import Meter
+from hetmm.engines.protocol import Meter, Work
 from hetmm.host.table import JOBS
 from hetmm.planning.shapes import as_slice
 from hetmm.profiles.kernels import Extent
@@ -41,6 +41,16 @@ class _Command(NamedTuple):
     """Those to begin before it."""
     needed: int | None
     """The pack that it uploads."""
+
+
+def prepare(work: Work, scripts: Scripts, commands: Commands, transfers: Transfers) -> None:
+    """Leave a direct call for the product that has just run, if it suits one."""
+    signature, script = work.products[0].signature, scripts.repeated(work)
+    all_packed = work.meter.bytes_packed == work.meter.bytes_to_device  # none was pinned
+    if signature and work.lane.direct and all_packed and script and DirectCall.suits(script):
+        scripts.direct_calls[signature] = DirectCall(
+            script, work.meter, commands.untimed, transfers
+        )
 
 
 class DirectCall:

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hetmm.engines.opencl import discovery, pinned
+from hetmm.engines.opencl import direct, discovery, pinned
 from hetmm.engines.opencl.commands import Commands, faults
-from hetmm.engines.opencl.direct import DirectCall
 from hetmm.engines.opencl.methods import Method, Methods
 from hetmm.engines.opencl.pipeline import Pipeline
 from hetmm.engines.opencl.script import Scripts
 from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
 from hetmm.engines.protocol import Meter, Work
 from hetmm.host.copier import Channel
+from hetmm.planning import cost
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _Result = TypeVar("_Result")
@@ -53,6 +53,18 @@ class OpenCLEngine:
         with faults():
             self._sound_state()
             return self._methods.get(dtype.name, kernel, 0, warnings).kernel.name
+
+    def verify(self, dtype: np.dtype) -> None:
+        with faults():
+            self._methods.verify(dtype.name)
+
+    def reserve(self, up_bytes: int, down_bytes: int) -> None:
+        with faults():
+            state = self._sound_state()
+            state.scripts.direct_calls = {}  # they hold the old rings
+            state.transfers.staging(
+                min(up_bytes, cost.UPLOAD_RING_BYTES), min(down_bytes, cost.DOWNLOAD_RING_BYTES)
+            )
 
     def is_warm(self, work: Work) -> bool:
         for part, blocking in work.lane.blockings.items():
@@ -102,15 +114,9 @@ class OpenCLEngine:
         script = iter(repeated) if repeated else scripts.write(work, self._methods_for(work))
         Pipeline(work, script, self._device.kind == "cpu", commands, transfers).run()
 
-        call, signature = None, work.products[0].signature
-        all_packed = work.meter.bytes_packed == work.meter.bytes_to_device  # none was pinned
-        wanted = signature and work.lane.direct and all_packed
-        if wanted and repeated and DirectCall.suits(repeated):
-            call = DirectCall(repeated, work.meter, commands.untimed, transfers)
-        if transfers.ring_bytes != ring_bytes:  # the others hold the old rings
+        if transfers.ring_bytes != ring_bytes:  # they hold the old rings
             scripts.direct_calls = {}
-        if call:
-            scripts.direct_calls[signature] = call
+        direct.prepare(work, scripts, commands, transfers)
 
     def tidy(self) -> None:
         if self._state and self._state.sound:

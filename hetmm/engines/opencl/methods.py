@@ -71,6 +71,10 @@ class Methods:
             self.built[dtype, name, levels] = method
         return self.built[dtype, name, levels]
 
+    def verify(self, dtype: str) -> None:
+        kernel = self.get(dtype, PORTABLE, 0, []).kernel
+        self.profile = self._timers.verified(self.profile, kernel)
+
     def forget_refusals(self, queue: cl.CommandQueue) -> None:
         """Those of a run that was cut short must not count towards the next."""
         for kernel in self._kernels.values():

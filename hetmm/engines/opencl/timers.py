@@ -24,9 +24,9 @@ from hetmm.engines.opencl.kernels.multiply import Kernel
 from hetmm.engines.opencl.kernels.parameters import candidate_shapes, portable_search_space
 from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.planning.cost import CHUNK_BYTES
-from hetmm.profiles.kernels import PORTABLE
-from hetmm.profiles.rates import at_doubling_sizes, rounded
-from hetmm.profiles.schema import Device, Link, Rate, rate_at
+from hetmm.profiles.kernels import PORTABLE, sums_of
+from hetmm.profiles.rates import at_doubling_sizes, is_plainly_wrong, rounded, scaled
+from hetmm.profiles.schema import Device, DeviceProfile, Link, Rate, rate_at
 
 _Result = TypeVar("_Result")
 Shape = Mapping[str, int]
@@ -87,6 +87,28 @@ class DeviceTimers:
             return ()
         key = kernel.name, kernel.real, tuple(shape.items())
         return self._once(key, lambda: self._kernel_rates(kernel)) or ()
+
+    def verified(self, profile: DeviceProfile, portable: Kernel) -> DeviceProfile:
+        """The profile itself, unless brief timings of this kernel or of the link contradict it.
+
+        All the kernels that sum in this one's type are then taken to be equally wrong.
+        """
+        alike = [x for x in profile.kernels if sums_of(x.dtype) == portable.real.name]
+        stored = next(x for x in alike if x.name == PORTABLE)
+        rates = self.brief_rates(portable, stored.parameters)
+        if rates and is_plainly_wrong(factor := _ratio(rates, stored.rates)):
+            kernels = (
+                replace(x, rates=scaled(x.rates, factor)) if x in alike else x
+                for x in profile.kernels
+            )
+            profile = replace(profile, kernels=tuple(kernels))
+        link, timed = profile.link, self.brief_link(profile.link)
+        if is_plainly_wrong(factor := timed.upload_bytes_per_second / link.upload_bytes_per_second):
+            call, launch = link.call_seconds / factor, link.launch_seconds / factor
+            profile = replace(
+                profile, link=replace(timed, call_seconds=call, launch_seconds=launch)
+            )
+        return profile
 
     def fastest_shape(self, kernel: Kernel, shape: Shape) -> Shape:
         """Of the portable `kernel`, which has `shape`, and the candidates that follow that one."""
