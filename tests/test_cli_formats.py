@@ -9,72 +9,28 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from array_files import (
+    CONTAINERS,
+    FORMATS,
+    A,
+    B,
+    assert_equal,
+    assert_refused,
+    h5py,
+    load,
+    multiply,
+    save,
+    zarr,
+)
 from command_line import hetmm_command
-from support import needed, whole_numbers
+from support import whole_numbers
 
 import hetmm
-
-h5py = needed("h5py")
-zarr = pytest.importorskip("zarr", minversion="3", reason="zarr 3 needs Python 3.11")
-
-CONTAINERS = ["npz", "h5", "zarr"]
-FORMATS = ["npy", *CONTAINERS]
-A, B = whole_numbers((37, 21)), whole_numbers((21, 30), seed=1)
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def save(path, **arrays):
-    if path.endswith(".npy"):
-        np.save(path, *arrays.values())
-    elif path.endswith(".npz"):
-        np.savez_compressed(path, **arrays)
-    elif path.endswith(".h5"):
-        with h5py.File(path, "w") as file:
-            file.update(arrays)
-    else:
-        group = zarr.open_group(path)
-        for name, array in arrays.items():
-            group.create_array(name, data=array)
-
-
-def load(path, name="result"):
-    if path.endswith(".npy"):
-        return np.load(path)
-    if path.endswith(".zarr"):
-        node = zarr.open(path, mode="r")
-        return np.asarray((node if isinstance(node, zarr.Array) else node[name])[...])
-    with (np.load if path.endswith(".npz") else h5py.File)(path) as file:
-        return file[name][...]
-
-
-def multiply(arguments, warning=None):
-    outcome = hetmm_command(f"multiply {arguments}")
-    assert outcome.status == 0, outcome.err
-    if warning:
-        [line] = outcome.err.splitlines()
-        assert line.startswith("hetmm: warning: ")
-        assert warning in line
-    else:
-        assert outcome.err == ""
-    assert not list(Path().rglob(".hetmm*"))
-    return outcome
-
-
-def assert_refused(arguments, *causes):
-    def contents():
-        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-
-    before = contents()
-    hetmm_command(f"multiply {arguments}").assert_refused(*causes)
-    assert contents() == before
-
-
-def assert_equal(actual, expected):
-    np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.mark.parametrize(("source", "result"), list(itertools.product(FORMATS, FORMATS)))
@@ -186,8 +142,9 @@ def test_a_zarr_group_keeps_its_format_and_its_index(version):
     assert_equal(zarr.open_consolidated("x.zarr")["g/c"][...], A.T @ A)
 
 
-def test_an_operands_format_is_told_by_its_contents():
-    with h5py.File("a.nc", "w", userblock_size=512) as file:
+@pytest.mark.parametrize("user_block", [512, 8192, 2**20])
+def test_an_operands_format_is_told_by_its_contents(user_block):
+    with h5py.File("a.nc", "w", userblock_size=user_block) as file:
         file["a"] = A
     save("b.npy", b=B)
     os.rename("b.npy", "12:30.h5")
@@ -204,38 +161,16 @@ def test_other_names_for_the_result():
     assert_equal(np.load("c.out"), A @ B)
 
 
-def test_netcdf_variables():
-    with needed("netCDF4").Dataset("x.nc", "w") as file:
-        axes = [file.createDimension(*each) for each in zip("ij", A.shape, strict=True)]
-        file.createVariable("whole", "f4", axes)[:] = A
-    multiply("x.nc x.nc --transpose-a -o c.npy")
-    assert_equal(load("c.npy"), A.T @ A)
-
-    with needed("netCDF4").Dataset("x.nc", "a") as file:
-        file.createVariable("unfilled", "f4", ("i", "j"), fill_value=False)[:] = A
-        file.createVariable("gaps", "f4", ("i", "j"))[:] = np.ma.masked_equal(A, 3)
-        file.createVariable("unwritten", "i2", ("i", "j"))[:5] = A[:5]
-        file.createVariable("bytes", "i1", ("i", "j")).setncattr("_Unsigned", "true")
-    multiply("x.nc:unfilled x.nc:whole --transpose-b -o c.npy")
-    assert_equal(load("c.npy"), A @ A.T)
-    for name, cause in ("gaps", "missing"), ("unwritten", "missing"), ("bytes", "_Unsigned"):
-        assert_refused(f"x.nc:{name} x.nc:whole --transpose-a -o c.npy", f"x.nc:{name}", cause)
-
-
 def test_files_whose_numbers_are_not_the_matrix():
-    save("x.h5", packed=A, matlab=A, gaps=A, text=np.array([b"a"]), null=h5py.Empty("f4"))
+    save("x.h5", packed=A, text=np.array([b"a"]), null=h5py.Empty("f4"))
     with h5py.File("x.h5", "r+") as file:
         file["packed"].attrs["scale_factor"] = [0.25]
-        file["matlab"].attrs["MATLAB_class"] = "single"
-        file["gaps"].attrs["_FillValue"] = [-9999.0]
     save("sparse.npz", data=A, shape=A.shape, format="csr")
     with zipfile.ZipFile("x.zip", "w") as archive:
         archive.writestr("data.pkl", "")
     causes = {"x.h5:packed": "scale_factor", "x.h5:text": "numeric", "x.h5:null": "scalar"}
     for x, cause in (causes | {"sparse.npz": "sparse matrix", "x.zip": "unzip"}).items():
         assert_refused(f"{x} {x} -o c.npy", cause)
-    multiply("x.h5:matlab x.h5:matlab --transpose-a -o c.npy", warning="MATLAB")
-    multiply("x.h5:gaps x.h5:gaps --transpose-a -o c.npy", warning="-9999")
 
 
 @pytest.mark.parametrize("file", ["x.npz", "x.h5", "x.zarr/a/zarr.json", "x.zarr/a/c/0/0"])
@@ -254,16 +189,6 @@ def test_a_missing_library_names_its_extra(library, extra, suffix, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"hetmm.cli.files.{extra}", raising=False)
     assert_refused(f"x.{suffix} x.{suffix} -o c.npy", f"pip install 'hetmm[{extra}]'")
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-def test_integers_that_may_wrap(suffix):
-    x, genotypes = f"x.{suffix}", np.random.default_rng(0).integers(0, 3, (4, 5000), "int8")
-    save(x, x=genotypes)
-    multiply(f"{x} {x} --transpose-b -o c.npy", warning="--dtype")
-    assert_equal(load("c.npy"), genotypes @ genotypes.T)
-    multiply(f"{x} {x} --transpose-b -o c.npy --dtype int32")
-    assert_equal(load("c.npy"), np.matmul(genotypes, genotypes.T, dtype="int32"))
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,8 +12,6 @@ import numpy as np
 from hetmm.cli import files
 from hetmm.cli.files.location import Location, check_numeric
 from hetmm.operands.arguments import Argument, check_shapes, result_dtype
-
-_SCANNED_ENTRIES = 1 << 24
 
 
 class Factors:
@@ -26,15 +22,16 @@ class Factors:
         opened = {x: stack.enter_context(files.read(x)) for x in dict.fromkeys(places)}
         for where, data in opened.items():
             check_numeric(data.dtype, where)
-        self._stored = [_view(opened[x], x, False, None) for x in places]
+        self.stored = [_view(data, where, False, None) for where, data in opened.items()]
+        """As the files hold them. There is one if A and B are the same."""
         self.a = _view(opened[arguments.a], arguments.a, arguments.transpose_a, arguments.dtype)
         self.b = _view(opened[arguments.b], arguments.b, arguments.transpose_b, arguments.dtype)
         self._gram = arguments.a == arguments.b and arguments.transpose_a != arguments.transpose_b
         self.shape = check_shapes(self.a.shape, self.b.shape, out=None).result
-        self.dtype: np.dtype = result_dtype(self.a.dtype, self.b.dtype, out=None)
-        self.widened = arguments.dtype is not None and arguments.dtype != self.dtype
-        if self.widened:
-            self.dtype = arguments.dtype
+        self.k: int = self.a.shape[-1]
+        self.promoted: np.dtype = result_dtype(self.a.dtype, self.b.dtype, out=None)
+        self.asked = arguments.dtype is not None
+        self.dtype: np.dtype = arguments.dtype if self.asked else self.promoted
 
     @property
     def operands(self) -> tuple[Any, Any]:
@@ -45,19 +42,7 @@ class Factors:
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.shape) * self.a.shape[-1]
-
-    def warn_of_wrapping(self) -> None:
-        """Integer sums wrap silently, as NumPy's do. This reads integer operands once."""
-        if self.dtype.kind in "iu" and self.flops:
-            bound = self.a.shape[-1] * math.prod(map(_largest, self._stored))
-            if bound > np.iinfo(self.dtype).max:
-                wider = "int64" if bound < 2**63 else "float64"
-                warnings.warn(
-                    f"sums may reach {bound}, and wrap around in {self.dtype}; "
-                    f"--dtype {wider} avoids that",
-                    stacklevel=1,
-                )
+        return 2 * math.prod(self.shape) * self.k
 
 
 def _view(data: Any, where: Location, transposed: bool, dtype: np.dtype | None) -> Any:
@@ -80,28 +65,12 @@ class _Sliced:
         self.dtype, self.ndim, self.shape = dtype, data.ndim, self._turned(data.shape or ())
         self.chunks = self._turned(chunks) if (chunks := getattr(data, "chunks", None)) else None
 
-    def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
-        index = (*index, *[slice(None)] * (self.ndim - len(index)))
+    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
         try:
-            block = np.asarray(self._data[self._turned(index)], self.dtype)
+            block = np.asarray(self._data[self._turned(box)], self.dtype)
         except (OSError, RuntimeError, ValueError) as error:
             raise ValueError(f"cannot read {self._where}: {error}") from error
-        if self._transposed and all(isinstance(each, slice) for each in index[-2:]):
-            return block.swapaxes(-1, -2)
-        return block
+        return block.swapaxes(-1, -2) if self._transposed else block
 
     def _turned(self, axes: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*axes[:-2], axes[-1], axes[-2]) if self._transposed else tuple(axes)
-
-
-def _largest(data: Any) -> int:
-    return max(max(-int(block.min()), int(block.max())) for block in _bands(data))
-
-
-def _bands(data: Any) -> Iterator[np.ndarray]:
-    shape = data.shape
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= _SCANNED_ENTRIES)
-    step = _SCANNED_ENTRIES // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield data[(*outer, slice(start, start + step))]

@@ -15,6 +15,7 @@ from hetmm import units
 from hetmm.cli import files
 from hetmm.cli.factors import Factors
 from hetmm.cli.files.location import Allocate
+from hetmm.cli.sums import Redo, Sums
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
 
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=_numeric_type,
         metavar="TYPE",
-        help="the NumPy type of the sums and the result (default: as numpy.matmul promotes)",
+        help="the type of the sums and the result (default: NumPy's, or wider if they need it)",
     )
     parser.add_argument(
         "--progress",
@@ -53,34 +54,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    attempt = _run_on_ranks if arguments.mpi else _run_here
     with _unwinding_on_signals():
-        if arguments.mpi:
-            _run_on_ranks(arguments)
-            return
-        with files.write(arguments.output) as allocate:
-            summary = _multiply(arguments, allocate)
+        try:
+            attempt(arguments, None)
+        except Redo as redo:
+            attempt(arguments, redo.with_traceback(None).dtype)  # which held the first result
+
+
+def _run_here(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
+    with files.write(arguments.output) as allocate:
+        summary = _multiply(arguments, allocate, dtype)
     show(*summary)
 
 
-def _multiply(arguments: argparse.Namespace, allocate: Allocate) -> tuple[str, str]:
-    """Every map ends with this call, and so before the result is renamed."""
+def _multiply(
+    arguments: argparse.Namespace, allocate: Allocate, settled: np.dtype | None
+) -> tuple[str, str]:
+    """Every map and operand is closed with this call, and so before the result takes its place."""
     options = scheduler_options(arguments)
     with ExitStack() as stack:
-        factors = Factors(arguments, stack)
+        sums = Sums(factors := Factors(arguments, stack))
         scheduler = stack.enter_context(hetmm.Scheduler(progress=arguments.progress, **options))
-        c = allocate(factors.shape, factors.dtype)
-        factors.warn_of_wrapping()
-        if factors.widened:
-            scheduler.gemm(*factors.operands, c, beta=0)
-        else:
-            scheduler.matmul(*factors.operands, out=c)
+        dtype = sums.first_type() if settled is None else settled
+        c = allocate(factors.shape, dtype)
+        with np.errstate(all="ignore"):  # `sums` deals with overflow
+            if dtype == factors.promoted:
+                scheduler.matmul(*factors.operands, out=c)
+            else:
+                scheduler.gemm(*factors.operands, c, beta=0)
         report = scheduler.report
+        if settled is None:
+            sums.check(c)
     if isinstance(c, np.memmap):
         c.flush()
     seconds = units.seconds(report.seconds)
     rate = units.format_teraflops(factors.flops, report.seconds)
     return (
-        f"{arguments.output}: {factors.dtype} {factors.shape} in {seconds}, {rate} TFLOP/s",
+        f"{arguments.output}: {dtype} {factors.shape} in {seconds}, {rate} TFLOP/s",
         f"ran on {format_engines(report)}",
     )
 
@@ -92,12 +103,12 @@ def _numeric_type(text: str) -> np.dtype:
     raise argparse.ArgumentTypeError(f"{text!r} is not a numeric type, such as float32 or int64")
 
 
-def _run_on_ranks(arguments: argparse.Namespace) -> None:
+def _run_on_ranks(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
     try:
         from hetmm.cli import multiply_mpi
     except ImportError as error:
         raise ValueError(error) from error
-    multiply_mpi.run(arguments)
+    multiply_mpi.run(arguments, dtype)
 
 
 @contextmanager

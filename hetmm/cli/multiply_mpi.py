@@ -6,8 +6,10 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,33 +18,34 @@ from hetmm import units
 from hetmm.cli import files
 from hetmm.cli.factors import Factors
 from hetmm.cli.files.location import Allocate
+from hetmm.cli.sums import Extent, Sums, extent
 from hetmm.mpi import pipeline, row_range
-from hetmm.mpi.agreement import together
+from hetmm.mpi.agreement import gathered, together
 from hetmm.mpi.grid import Grid
 from hetmm.runtime.progress import bar
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
     """An error reaches every rank, so only the first tells of it."""
     grid = Grid.column(None)
     try:
-        _multiply(arguments, grid)
+        _multiply(arguments, grid, dtype)
     except (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError, KeyboardInterrupt) as e:
         if grid.everyone.rank == 0:
             raise
         sys.exit(128 + signal.SIGINT if isinstance(e, KeyboardInterrupt) else 1)
 
 
-def _multiply(arguments: argparse.Namespace, grid: Grid) -> None:
+def _multiply(arguments: argparse.Namespace, grid: Grid, dtype: np.dtype | None) -> None:
     comm, first = grid.everyone, grid.everyone.rank == 0
     with ExitStack() as stack:
         with together(comm):
             if files.result_format(arguments.output) != "npy":
                 raise ValueError(f"--mpi writes only .npy files, not {arguments.output}")
             allocate = stack.enter_context(files.write(arguments.output)) if first else None
-        summary, report = _fill(arguments, grid, allocate)
+        summary, report = _fill(arguments, grid, allocate, dtype)
         with together(comm):
             stack.close()
 
@@ -52,20 +55,32 @@ def _multiply(arguments: argparse.Namespace, grid: Grid) -> None:
 
 
 def _fill(
-    arguments: argparse.Namespace, grid: Grid, allocate: Allocate | None
+    arguments: argparse.Namespace, grid: Grid, allocate: Allocate | None, settled: np.dtype | None
 ) -> tuple[str, hetmm.Report]:
     """Only the first rank allocates. Every map ends with this call."""
-    comm, unfinished, progress = grid.everyone, None, None
+    comm, unfinished, progress, c_rows = grid.everyone, None, None, None
+
+    def measure(data: Any) -> Extent:
+        """Of an operand, or of C from `c_rows`. Every rank gets the same, and so decides alike."""
+        mine = slice(None) if data is c_rows else row_range(data.shape[0])
+        parts = gathered(comm, lambda: extent(data[mine, :]))
+        return Extent(max(x.largest for x in parts), all(x.finite for x in parts))
+
     with ExitStack() as stack:
         with together(comm):
             factors = Factors(arguments, stack)
-            a, b, shape, dtype = factors.a, factors.b, factors.shape, factors.dtype
+            a, b, shape = factors.a, factors.b, factors.shape
             if a.ndim != 2 or b.ndim != 2:
                 raise ValueError(f"--mpi multiplies matrices, not shapes {a.shape} and {b.shape}")
             scheduler = stack.enter_context(hetmm.Scheduler(**scheduler_options(arguments)))
+        sums = Sums(factors, measure)
+        with warnings.catch_warnings():
+            if comm.rank:
+                warnings.simplefilter("ignore")
+            dtype = sums.first_type() if settled is None else settled
+        with together(comm):
             if allocate:
                 unfinished = allocate(shape, dtype).filename
-                factors.warn_of_wrapping()
                 if arguments.progress:
                     progress = stack.enter_context(bar("Multiplying"))
         path = Path(comm.bcast(unfinished))
@@ -73,9 +88,11 @@ def _fill(
         rows, inner = row_range(a.shape[0]), row_range(b.shape[0])
         with together(comm):
             a_rows, b_rows = a[rows, :], b[inner, :]
-            if factors.widened:
+            if dtype != factors.promoted:
                 a_rows = a_rows.astype(dtype)
         c_rows = pipeline.multiply(a_rows, b_rows, grid, scheduler, progress)
+        if settled is None:
+            sums.check(c_rows)
         with together(comm):
             if c_rows.size:
                 _write(path, c_rows, rows_to_end=a.shape[0] - rows.start)
@@ -89,7 +106,7 @@ def _fill(
 def _write(path: Path, rows: np.ndarray, rows_to_end: int) -> None:
     """Not through a map: two nodes that dirty one page of a network file overwrite each other."""
     if not path.exists():
-        raise ValueError(f"every rank must see the same folder at {path.parent}")
+        raise ValueError(f"every rank must see the same folder at {path.parents[1]}")
     with path.open("r+b") as file:
         file.seek(-rows_to_end * rows[0].nbytes, os.SEEK_END)
         file.write(rows.data)

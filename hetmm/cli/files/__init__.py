@@ -1,4 +1,4 @@
-"""Arrays in files. An operand's format is told by its contents, and a result's by its name.
+"""Arrays in files. A file's format is told by its contents, and a new one's by its name.
 
 Each format is a module with two context managers: `read` gives an array or a store, and `write`
 gives a function that allocates the result, which appears only if the block ends normally.
@@ -14,11 +14,12 @@ import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 from numpy.lib.format import MAGIC_PREFIX
 
-from hetmm.cli.files.location import FORMATS, ZARR_MARKERS, Allocate, Location
+from hetmm.cli.files.location import FORMATS, Allocate, Location, is_zarr
+from hetmm.cli.files.replacing import has_contents
 
 _SUFFIXES = {".npy": "npy", ".npz": "npz", ".zarr": "zarr"}
 _SUFFIXES |= dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), "hdf5")
@@ -28,7 +29,10 @@ _FOREIGN = re.compile(
 )
 _EXTRAS = {"hdf5": "HDF5 needs h5py", "zarr": "Zarr needs zarr 3"}
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)  # a user block, such as MATLAB's, may come first
+_OLDER = {
+    b"MATLAB 5": "a MATLAB file older than version 7.3; save it with -v7.3",
+    b"CDF": "a netCDF-3 file; convert it with `nccopy -k nc4`",
+}
 
 
 def locate(text: str) -> Location:
@@ -40,52 +44,79 @@ def locate(text: str) -> Location:
                 continue
             if path.suffix.lower() in _SUFFIXES.keys() - {".npy"}:
                 return Location(path, name)
-            if not name.endswith(".npy") and (path.is_file() or _is_zarr(path)):
+            if not name.endswith(".npy") and (path.is_file() or is_zarr(path)):
                 return Location(path, name)
     return Location(Path(text))
 
 
 def read(where: Location) -> AbstractContextManager[Any]:
-    return _module(_format_of(where.path)).read(where)
+    if not (is_zarr(where.path) or stat.S_ISREG(where.path.stat().st_mode)):
+        raise ValueError(f"{where.path} is not a regular file or a Zarr folder; {FORMATS}")
+    if kind := _format_of(where.path):
+        return _module(kind).read(where)
+    with where.path.open("rb") as file:
+        start = file.read(16)
+    for magic, cause in _OLDER.items():
+        if start.startswith(magic):
+            raise ValueError(f"{where.path} is {cause}")
+    raise ValueError(f"{where.path} is in an unknown format; {FORMATS}")
 
 
 def write(where: Location) -> AbstractContextManager[Allocate]:
-    group = next((x for x in where.path.parents if x.suffix == ".zarr"), None)
-    if group and not (where.name or where.path.suffix):
-        where = Location(group, where.path.relative_to(group).as_posix())
-    kind = result_format(where)
+    kind = result_format(where := _in_group(where))
     if kind == "npy" and where.path.suffix.lower() not in ("", ".npy"):
         warnings.warn(f"{where} will be a .npy file, despite its name", stacklevel=1)
     return _module(kind).write(where)
 
 
 def result_format(where: Location) -> str:
-    suffix = where.path.suffix.lower()
+    """A file that exists keeps its format, so that nothing else in it is lost."""
+    path = _in_group(where).path
+    suffix = path.suffix.lower()
     if _FOREIGN.fullmatch(suffix.partition(":")[0]):
         raise ValueError(f"cannot write {where} in the format of its name; {FORMATS}")
-    if suffix in _SUFFIXES:
-        return _SUFFIXES[suffix]
-    return _format_of(where.path) if where.name else "npy"
+    named = _SUFFIXES.get(suffix)
+    if not (has_contents(path) or is_zarr(path)):
+        if path.exists() and not path.is_file() and named != "zarr":
+            raise ValueError(f"cannot write {path}: it is not a regular file")
+        return named or "npy"
+    found = _format_of(path) or ("npy" if named == "npy" else None)  # a damaged earlier result
+    if found is None or named not in (None, found):
+        raise ValueError(
+            f"cannot write {where}: {path} is in {f'the {found}' if found else 'an unknown'} "
+            "format, and its contents would be lost; remove it, or choose another name"
+        )
+    return found
 
 
-def _format_of(path: Path) -> str:
-    if _is_zarr(path):
+def _in_group(where: Location) -> Location:
+    """`x.zarr/a/b` is `x.zarr:a/b`."""
+    group = next((x for x in where.path.parents if x.suffix == ".zarr"), None)
+    if group and not (where.name or where.path.suffix):
+        return Location(group, where.path.relative_to(group).as_posix())
+    return where
+
+
+def _format_of(path: Path) -> str | None:
+    if is_zarr(path):
         return "zarr"
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise ValueError(f"{path} is not a regular file or a Zarr folder; {FORMATS}")
     with path.open("rb") as file:
-        start = file.read(_HDF5_OFFSETS[-1] + len(_HDF5_MAGIC))
-    if MAGIC_PREFIX.startswith(start[: len(MAGIC_PREFIX)]):
-        return "npy"
-    if start.startswith(b"PK"):
-        return "npz"
-    if any(start.startswith(_HDF5_MAGIC, offset) for offset in _HDF5_OFFSETS):
-        return "hdf5"
-    raise ValueError(f"{path} is in an unknown format; {FORMATS}")
+        start = file.read(len(MAGIC_PREFIX))
+        if MAGIC_PREFIX.startswith(start):
+            return "npy"
+        if start.startswith(b"PK"):
+            return "npz"
+        return "hdf5" if _is_hdf5(file) else None
 
 
-def _is_zarr(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in ZARR_MARKERS)
+def _is_hdf5(file: BinaryIO) -> bool:
+    """A user block may come first, whose size is a power of two from 512."""
+    powers = range(9, file.seek(0, os.SEEK_END).bit_length())
+    for offset in 0, *(2**power for power in powers):
+        file.seek(offset)
+        if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
+            return True
+    return False
 
 
 def _module(kind: str) -> ModuleType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ import numpy as np
 
 FORMATS = "hetmm takes .npy, .npz, HDF5 (.h5) and Zarr (.zarr)"
 RESULT_NAME = "result"
-ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 Allocate = Callable[[tuple[int, ...], np.dtype], Any]
 """Makes the array to fill, from its shape and type."""
@@ -42,20 +40,24 @@ class Location:
         raise ValueError(f"{self.path} holds {listed}; choose one, as in {self.path}:{min(names)}")
 
 
+def is_zarr(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in ("zarr.json", ".zarray", ".zgroup"))
+
+
 def check_numeric(dtype: np.dtype, where: object) -> None:
     if dtype.kind not in "biufc":
         raise ValueError(f"{where} holds {dtype}, which is not a numeric type")
 
 
-def check_unpacked(attributes: Mapping[str, Any], where: Location) -> None:
-    """netCDF and xarray may store codes for the values, which h5py and zarr do not decode."""
-    for name, neutral in ("scale_factor", 1), ("add_offset", 0):
-        if np.any(attributes.get(name, neutral) != neutral):
-            raise ValueError(f"{where} is packed with {name}; save its decoded values first")
-    if attributes.get("_Unsigned") in ("true", b"true"):
-        raise ValueError(f"{where} is packed with _Unsigned; save its decoded values first")
-    for name in "_FillValue", "missing_value":
-        marks = np.ravel(attributes.get(name, np.nan))
-        if marks.dtype.kind in "iuf" and not np.isnan(marks).all():
-            message = f"{where} marks missing entries with {marks[0]}, which counts as a number"
-            warnings.warn(message, stacklevel=1)
+def check_dense(group: Any, where: Location) -> None:
+    """anndata, 10x Genomics and MATLAB store a sparse matrix as a group of arrays."""
+    if "MATLAB_sparse" in group.attrs or all(x in group for x in ("data", "indices", "indptr")):
+        raise ValueError(f"{where} is a sparse matrix; save it dense, or name another array")
+
+
+def check_beside_anndata(attributes: Mapping[str, Any], name: str, where: Location) -> None:
+    """anndata cannot open a file that has an unknown member at its top level."""
+    if str(attributes.get("encoding-type")) == "anndata" and name != "X" and "/" not in name:
+        raise ValueError(
+            f"cannot write {where}: anndata would no longer open it; use {where.path}:uns/{name}"
+        )

@@ -59,7 +59,7 @@ def read(where: Location) -> Iterator[np.ndarray]:
 def write(where: Location) -> Iterator[Allocate]:
     if where.name:
         raise ValueError(f"cannot write {where}: the one array of a .npy file has no name")
-    with replacing(where.path) as temporary, temporary.open("r+b") as file:
+    with replacing(where.path) as temporary, temporary.open("x+b") as file:
         yield functools.partial(allocate, file, temporary.parent, where)
 
 

@@ -14,7 +14,14 @@ import numpy as np
 
 from hetmm.cli.files import npy
 from hetmm.cli.files.location import FORMATS, RESULT_NAME, Allocate, Location
-from hetmm.cli.files.replacing import check_room, has_contents, replacing
+from hetmm.cli.files.replacing import (
+    check_room,
+    has_contents,
+    replace,
+    turn_at,
+    workspace,
+    writable,
+)
 
 
 @contextmanager
@@ -32,22 +39,36 @@ def read(where: Location) -> Iterator[np.ndarray]:
 
 @contextmanager
 def write(where: Location) -> Iterator[Allocate]:
-    """The archive's other arrays are kept."""
-    name = f"{where.name or RESULT_NAME}.npy"
-    with replacing(where.path) as temporary, tempfile.TemporaryFile(dir=temporary.parent) as file:
-        with ZipFile(temporary, "w") as new:
-            if has_contents(where.path):
-                _copy_all_but(name, where.path, new)
+    """The archive's other arrays are kept: those that it holds when the result is finished."""
+    name, target = f"{where.name or RESULT_NAME}.npy", writable(where.path)
+    old_bytes = 0
+    if has_contents(target):
+        with _archive(where.path):
+            old_bytes = target.stat().st_size
+    with workspace(target) as folder, (folder / "array").open("x+b") as file:
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-            array = npy.allocate(file, temporary.parent, where, shape, dtype)
-            check_room(temporary, array.nbytes, where)
+            array = npy.allocate(file, folder, where, shape, dtype)
+            check_room(folder, old_bytes + array.nbytes, where)
             return array
 
         yield allocate
         file.seek(0)
-        with ZipFile(temporary, "a") as new, new.open(name, "w", force_zip64=True) as member:
-            shutil.copyfileobj(file, member)
+        with turn_at(target):
+            before = _version(target)
+            with ZipFile(finished := folder / "new", "w") as new:
+                if has_contents(target):
+                    _copy_all_but(name, target, new)
+                with new.open(name, "w", force_zip64=True) as member:
+                    shutil.copyfileobj(file, member)
+            if _version(target) != before:  # by a writer that takes no turns
+                raise ValueError(f"cannot write {where}: another program is changing it")
+            replace(target, finished)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat() if path.exists() else None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if status else ()
 
 
 def _copy_all_but(name: str, path: Path, new: ZipFile) -> None:

@@ -1,19 +1,21 @@
-"""A result is written under a hidden name, and takes its own only when it is whole."""
+"""A result is made in a hidden folder, and takes its own name only when it is whole."""
 
 from __future__ import annotations
 
 import os
-import secrets
+import platform
 import shutil
+import sys
+import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hetmm.units import format_bytes
 
-
-def hidden_in(folder: Path) -> Path:
-    return folder / f".hetmm-{secrets.token_hex(8)}.tmp"
+if sys.platform != "win32":
+    import fcntl
 
 
 def has_contents(path: Path) -> bool:
@@ -42,21 +44,79 @@ def no_room(result: object, size_bytes: int, cause: object) -> ValueError:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A new file beside `path`, renamed over it on success and removed otherwise.
+def workspace(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, for the length of the block.
 
-    Windows cannot rename a file that is open or mapped, so the block must let go of both files.
+    It is locked while in use, so one that has files and no lock was left by a killed process, and
+    is removed. Only this host's are, since another's locks may be invisible here.
     """
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    target = writable(path)
-    temporary = hidden_in(target.parent)
+    prefix = f".hetmm-{_digest(platform.node())}-"
+    for left in target.parent.glob(f"{prefix}*.tmp"):
+        with suppress(OSError):
+            if any(left.iterdir()):
+                with _locked(left, os.O_RDONLY, wait=False):
+                    shutil.rmtree(left)
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(".tmp", prefix, target.parent))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with suppress(OSError):  # where there are no locks, nothing is taken to be left over
+            stack.enter_context(_locked(folder, os.O_RDONLY))
+        yield folder
+
+
+@contextmanager
+def turn_at(target: Path) -> Iterator[None]:
+    """Wait until no other hetmm is changing `target`, on a file system that has locks."""
+    path = target.with_name(f".hetmm-{_digest(target.name.lower())}.lock")
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(_locked(path, os.O_RDWR | os.O_CREAT))
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` if the block ends normally."""
+    with workspace(target := writable(path)) as folder:
+        yield folder / "new"
+        replace(target, folder / "new")
+
+
+def replace(target: Path, finished: Path) -> None:
+    """Windows cannot rename a file that is open or mapped, so the caller must let go of both."""
+    with finished.open("r+b") as file:
+        os.fsync(file.fileno())
+    if target.exists():
+        shutil.copymode(target, finished)
+    finished.replace(target)
+
+
+@contextmanager
+def _locked(path: Path, flags: int, wait: bool = True) -> Iterator[None]:
+    """The system drops this lock when the process ends, however it ends."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no flock")
+    while True:
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if _is_named(descriptor, path):  # the holder before may have removed it
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_named(descriptor: int, path: Path) -> bool:
     try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, temporary)
-            yield temporary
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _digest(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
