@@ -1,6 +1,7 @@
 """Every rung on ragged sizes, and the command that times them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,7 +91,41 @@ def test_flags_override_a_yaml_file(run, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("text", ["colour: red", "size: 0", "routines: [nope]", "- 1", "a: ["])
+@pytest.fixture
+def settings_from(tmp_path, monkeypatch):
+    """The flags that the command would run with, given a YAML file's bytes."""
+
+    def stop(arguments):
+        raise StopIteration(vars(arguments))
+
+    def settings_from(contents):
+        (tmp_path / "config.yaml").write_bytes(contents)
+        with pytest.raises(StopIteration) as stopped:
+            ladder.main(["--config", str(tmp_path / "config.yaml")])
+        return stopped.value.value
+
+    monkeypatch.setattr(ladder, "_climb", stop)
+    return settings_from
+
+
+@pytest.mark.parametrize(
+    "text", [b"json:", b"image: ~", b"json: ''", b"size: null", b"routines:\n-", b"# size: 5", b""]
+)
+def test_what_a_yaml_file_leaves_blank_has_its_default(settings_from, text):
+    assert settings_from(text) == settings_from(b"size: 1000")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_values_are_taken_as_typed(settings_from, encoding):
+    found = settings_from("size: 0100\r\njson: no\r\nimage: ~/é.png\r\n".encode(encoding))
+    assert (found["size"], found["json"]) == (100, Path("no"))
+    assert found["image"] == Path.home() / "é.png"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["colour: red", "size: 0", "routines: [nope]", "- 1", "a: [", "json: {a: b}", "size:\nsize: 2"],
+)
 def test_a_bad_yaml_file_is_a_usage_error(run, tmp_path, text):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(SystemExit, match="2"):

@@ -11,6 +11,7 @@ A YAML file may give any flag that takes a value, with underscores for dashes. F
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,20 +71,34 @@ def _climb(arguments: argparse.Namespace) -> Climb:
 
 
 def _flags_in(path: Path) -> list[str]:
-    """A YAML file's settings as flags, so that one parser checks both."""
+    """A YAML file's settings as flags, so that one parser checks both.
+
+    Values are taken as typed, since loading them would make 010 eight, and the name `no` False.
+    """
     import yaml
 
     try:
-        settings = yaml.safe_load(path.read_text(encoding="utf-8"))
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(error) from error
-    if not isinstance(settings, dict):
+
+    def is_blank(node: Any) -> bool:
+        return node is None or node.tag.endswith(":null") or not node.value
+
+    if is_blank(root):
+        return []
+    if not isinstance(root, yaml.MappingNode):
         raise ValueError("it must map the names of flags to their values")
-    flags = []
-    for name, value in settings.items():
-        values = value if isinstance(value, list) else [value]
-        flags += [f"--{name}".replace("_", "-"), *map(str, values)]
-    return flags
+    settings: dict[str, list[str]] = {}
+    for key, value in root.value:
+        flag, line = f"--{key.value}".replace("_", "-"), key.start_mark.line + 1
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            raise ValueError(f"line {line} must give a flag one value, or a list of values")
+        if flag in settings:
+            raise ValueError(f"line {line} gives {key.value} a second time")
+        settings[flag] = [os.path.expanduser(x.value) for x in items if not is_blank(x)]
+    return [word for flag, values in settings.items() if values for word in (flag, *values)]
 
 
 def _parser() -> Parser:
