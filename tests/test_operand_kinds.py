@@ -222,13 +222,46 @@ def test_masked_entries_and_sparse_matrices_are_refused_by_name(route, packed):
         scheduler.matmul(A, Sparse())
 
 
-def test_gemm_uses_what_lies_beneath_a_mask_and_warns(route):
-    scheduler, c = route.scheduler(), np.ma.masked_less(A @ B, 0)
-    with pytest.warns(UserWarning, match="ignores the mask") as caught:
-        assert scheduler.gemm(np.ma.masked_less(A, 0), B, c, beta=1) is c
-    assert [each.filename for each in caught] == [__file__] * 2
-    assert_identical(c.data, 2 * (A @ B))
-    route.assert_ran(scheduler)
+class Masking:
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_less(A, 0)
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        np.ma.masked_less(A, 0),
+        list(np.ma.masked_less(A, 0)),
+        [tuple(Masking().__array__())],
+        Masking(),
+    ],
+    ids=["array", "rows", "nested", "converted"],
+)
+def test_no_mask_is_dropped(masked):
+    c = np.zeros((*np.shape(masked)[:-1], 7), "float32")
+    for call in [
+        lambda: hetmm.gemm(masked, B, c),
+        lambda: hetmm.gemm(B.T[:, :1], masked, c),
+        lambda: hetmm.keep(masked),
+        lambda: Batch().add(masked, B),
+        lambda: needed("hetmm.dask").matmul(masked, B),
+    ]:
+        with pytest.raises(TypeError, match="MaskedArray"):
+            call()
+    assert not c.any()
+
+
+def test_no_result_is_written_beneath_a_mask():
+    c = np.ma.masked_less(A @ B, 0)
+    for beta in 0, 1:
+        with pytest.raises(TypeError, match="masked entries"):
+            hetmm.gemm(-A, B, c, beta=beta)
+    with pytest.raises(TypeError, match="masked entries"):
+        Batch().add(-A, B, c)
+    assert_identical(c.data, A @ B)
+    c.mask = False
+    assert hetmm.gemm(np.ma.array(-A), B, c) is c
+    assert_identical(c.data, -A @ B)
 
 
 def test_dask_refuses_masked_and_sparse_chunks_before_any_work():

@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import os
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from support import needed, whole_numbers
 
 import hetmm
 from hetmm.batch import Batch
+from hetmm.operands import maps
 
 route = route_fixture(("blas", "staged"))
 
@@ -96,11 +98,47 @@ def named_map(path):
     return np.memmap(path, X.dtype, "r+", shape=X.shape)
 
 
-@pytest.mark.parametrize("second", [named_map, raw_map])
-@pytest.mark.parametrize("first", [named_map, raw_map])
-def test_a_file_mapped_twice(route, tmp_path, first, second):
+def map_in_a_tensor(path):
+    return np.from_dlpack(named_map(path))
+
+
+def map_whose_name_is_reused(path):
+    os.link(path, other := path.with_name("other"))
+    mapped = named_map(other)
+    other.unlink()
+    X.tofile(other)
+    return mapped
+
+
+@pytest.fixture(params=["query", "table", "names"])
+def system(request, monkeypatch):
+    """What tells of maps: Linux from 6.11, an older Linux, or only Python, as on other systems."""
+    if request.param == "table":
+        monkeypatch.setattr(maps, "_PROCMAP_QUERY", 0)
+    elif request.param == "names":
+        monkeypatch.setattr(maps, "_TABLE", "/proc/self/missing")
+    return request.param
+
+
+PLAIN_PAIRS = list(itertools.product([named_map, raw_map], repeat=2))
+DISGUISED_PAIRS = [
+    *itertools.permutations([named_map, map_in_a_tensor]),
+    *itertools.permutations([named_map, map_whose_name_is_reused]),
+    (map_in_a_tensor, map_in_a_tensor),
+]
+
+
+@pytest.mark.parametrize(
+    ("system", "first", "second"),
+    [("names", *pair) for pair in PLAIN_PAIRS]
+    + [(system, *pair) for system in ("query", "table") for pair in PLAIN_PAIRS + DISGUISED_PAIRS],
+    indirect=["system"],
+)
+def test_a_file_mapped_twice(route, tmp_path, system, first, second):
     path = tmp_path / "x"
     for scheduler in hetmm.default_scheduler(), route.scheduler(recursion_point=20):
+        for each in tmp_path.iterdir():
+            each.unlink()
         X.tofile(path)
         a, out = first(path), second(path)
         assert np.array_equal(scheduler.matmul(a, X, out), X @ X)
@@ -114,6 +152,28 @@ def test_a_file_mapped_twice(route, tmp_path, first, second):
         assert np.array_equal(before, X @ X[:, :5])
         assert np.array_equal(after, X @ X @ X[:, :5])
     route.assert_ran(scheduler)
+
+
+def test_maps_that_are_apart_need_no_temporary(tmp_path, monkeypatch, system):
+    class Anonymous(mmap.mmap):
+        def size(self):
+            """As from Python 3.15."""
+            return len(self)
+
+    def anonymous(flags):
+        return np.frombuffer(Anonymous(-1, X.nbytes, flags), X.dtype).reshape(X.shape)
+
+    np.stack([X, X]).tofile(both := tmp_path / "both")
+    pairs = [[np.memmap(both, X.dtype, "r+", start, X.shape) for start in (0, X.nbytes)]]
+    if system != "names":
+        for name in "ab":
+            X.tofile(tmp_path / name)
+        pairs += [[raw_map(tmp_path / name) for name in "ab"]]
+        pairs += [[anonymous(x), anonymous(x)] for x in (mmap.MAP_SHARED, mmap.MAP_PRIVATE)]
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    for a, out in pairs:
+        a[...] = X
+        assert np.array_equal(hetmm.Scheduler([], k0=0).matmul(a, a, out), X @ X)
 
 
 def test_an_interrupted_batch_applies_no_product_twice():

@@ -9,20 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetmm.errors import warn_caller
 from hetmm.operands import arrays
-from hetmm.operands.kept import Kept, Lease
-from hetmm.operands.stores import Store, is_store
+from hetmm.operands.kept import Kept
+from hetmm.operands.leases import Lease, is_locked
+from hetmm.operands.stores import Store, is_store, taken
 from hetmm.profiles.kernels import NARROW_TYPES
-
-
-def taken(value: Any, probe: bool = True) -> np.ndarray | Store:
-    """The one way in for an operand: it becomes a plain array, or a store that is only sliced."""
-    if type(value) is np.ndarray or isinstance(value, Store):
-        return value
-    if is_store(value) and not (arrays.is_sparse(value) or arrays.exports_memory(value)):
-        return Store(value, probe)
-    return arrays.dense(value)
 
 
 class Argument:
@@ -105,8 +96,9 @@ def taken_output(out: Any, name: str, read: bool = False) -> np.ndarray | Store:
     view = arrays.own_memory(out) if sliced or name == "c" or isinstance(out, np.ndarray) else None
     if view is not None:
         if not view.flags.writeable:
-            raise ValueError(f"{name} is read-only")
-        return arrays.dense(out) if read else view
+            why = " while it is kept: release it first" if is_locked(out) else ""
+            raise ValueError(f"{name} is read-only{why}")
+        return view
     if not sliced:
         raise TypeError(f"{name} must be an array, not {type(out).__name__}")
     if read and not is_store(out):
@@ -115,25 +107,21 @@ def taken_output(out: Any, name: str, read: bool = False) -> np.ndarray | Store:
     return Store(out, probe=read or hasattr(out, "scale_factor") or hasattr(out, "add_offset"))
 
 
-def unmasked(value: Any, read: bool = True) -> Any:
-    """`gemm` takes a masked array for its data, with a warning if that includes hidden entries."""
-    if type(value) is np.ndarray or not (isinstance(value, np.ndarray) and np.ma.is_masked(value)):
-        return value
-    if read:
-        warn_caller(
-            f"gemm ignores the mask of a {type(value).__name__}, and uses the values beneath it: "
-            "choose them, as numpy.ma.filled does",
-            UserWarning,
-        )
-    return np.asarray(value)
-
-
 def padded_output(out: Any, a: tuple[int, ...], b: tuple[int, ...]) -> Any:
     """NumPy lets `out` lack the product's leading axes of length 1. This view has them."""
     shape = check_shapes(a, b, None).result
     if isinstance(out, np.ndarray) and (1,) * (len(shape) - out.ndim) + out.shape == shape:
         return np.asarray(out).reshape(shape)
     return out
+
+
+def same_matrices(first: Argument, second: Argument) -> bool:
+    """Whether the two are one array seen the same way, as the factors of X.T @ X are."""
+    x, y = first.array, second.array
+    if x is None or y is None:
+        return first.data is second.data and first.transposed == second.transposed
+    alike = (x.strides, x.shape, x.dtype) == (y.strides, y.shape, y.dtype)
+    return alike and x.ctypes.data == y.ctypes.data
 
 
 def result_dtype(a: np.dtype, b: np.dtype, out: np.dtype | None) -> np.dtype:

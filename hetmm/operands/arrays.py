@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _INTERFACE = "__array_interface__"
+_UNMASKED = frozenset({bool, int, float, complex, np.ndarray, *np.sctypeDict.values()})
 
 
 def is_pandas(value: Any) -> bool:
@@ -40,21 +41,31 @@ def dense(value: Any) -> np.ndarray:
         return np.asarray(value)
     if is_sparse(value):
         raise TypeError(f"cannot multiply a sparse {kind.__name__}: pass a dense array")
-    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise TypeError(
-            f"cannot multiply a {kind.__name__} that has masked entries: "
-            "give them a value, as numpy.ma.filled does"
-        )
     # `__array__` comes first, so that a library refuses here what it refuses to NumPy.
     if hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
         return np.from_dlpack(value)
-    return np.asarray(value)
+    array = np.asanyarray(value)  # first, since it refuses a list that holds itself
+    refuse_masked(value if isinstance(value, (list, tuple)) else array)
+    return np.asarray(array)
+
+
+def refuse_masked(value: Any) -> None:
+    """Lists are searched, since NumPy drops the masks of the arrays in them."""
+    if isinstance(value, (list, tuple)):
+        if not _UNMASKED.issuperset(map(type, value)):
+            for each in value:
+                refuse_masked(each)
+    elif isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"cannot use a {type(value).__name__} that has masked entries: "
+            "give them a value, as numpy.ma.filled does"
+        )
 
 
 def own_memory(value: Any) -> np.ndarray | None:
     """A view through which to write to `value`, or None if it would only hand out copies."""
     if isinstance(value, np.ndarray):
-        return np.asarray(value)
+        return dense(value)
     if isinstance(value, np.generic) or not exports_memory(value):
         return None
     view = dense(value)

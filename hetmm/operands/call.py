@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.operands import arguments, overlap, stores
+from hetmm.operands import arguments, leases, overlap, stores
 from hetmm.operands.arguments import Argument, narrow_name, summed_in
 from hetmm.operands.chunks import Chunked, temporary
+from hetmm.operands.maps import mapping_of
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import ArrayStack, Source, source_of, suits_blas
-from hetmm.operands.storage import mapping_of
 from hetmm.planning.machine import BLAS_SCRATCH_BYTES
 from hetmm.planning.shapes import Problem, Side
 
@@ -61,9 +61,6 @@ class Call:
         """With alpha and beta the rules are `gemm`'s. Otherwise `c` is `out`, and may be None."""
         probe = not (scalars and _is_zero(scalars[0]))
         read = scalars is not None and not _is_zero(scalars[1])
-        if scalars:
-            a, b = arguments.unmasked(a, probe), arguments.unmasked(b, probe)
-            c = arguments.unmasked(c, read)
         left = Argument(a, probe)
         right = left if b is a else Argument(b, probe)
         self._alpha, self._beta, self._fresh = 1, 0, c is None and not scalars
@@ -112,6 +109,8 @@ class Call:
         c, dtype = self._c, summed_in(self._dtype)
         if 0 in c.shape:
             return
+        if not self._fresh:
+            leases.will_write(self.result)
         if self.shapes.k == 0 or self._alpha == 0:
             self._pour(np.broadcast_to(np.zeros((), dtype), c.shape), 1)
         elif not self._fresh and any(overlap.may_overlap(self.result, x) for x in self._operands):
@@ -138,12 +137,12 @@ class Call:
         if c.array is not None and _by_columns(c.array):  # tiles come back by rows
             left, right, c = right, left, c.T
         sink = Sink(source_of(c, batch, turn, "c"), summed_in(rounded), rounded, alpha, beta)
-        symmetric = overlap.same_matrices(left, right)
+        symmetric = arguments.same_matrices(left, right)
         first = source_of(left, batch, turn, "left")
         second = first if symmetric else source_of(right, batch, turn, "right")
         kept = left.lease or right.lease  # what is on the devices already changes the thinking
         squared = not (symmetric or kept) and left.shape == right.shape
-        squared = squared and overlap.same_matrices(left, right.T)
+        squared = squared and arguments.same_matrices(left, right.T)
 
         form: list[Hashable] = [symmetric, squared, sink.plain, rounded, precision]
         for each in left, right, c:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy import matmul, ndarray  # `np.name` is slow, as NumPy has a `__getattr__`
 
 from hetmm.operands.kept import Kept, loaded
+from hetmm.operands.leases import keepers, may_be_kept, will_write
+from hetmm.operands.maps import borrower, mapping_of
 from hetmm.operands.overlap import may_overlap
 from hetmm.operands.sources import suits_blas
-from hetmm.operands.storage import mapping_of
 
 FLOPS_PER_TERM = {np.dtype(code): 8 if code.isupper() else 2 for code in "fdFD"}
 """Of the types that BLAS has."""
@@ -40,7 +41,14 @@ def plain_flops(a: Any, b: Any, out: Any, rule: Rule) -> int:
             (m * n * k < TINY_VOLUME and a.strides != b.strides[::-1])
             or ((flags := a.flags).forc and flags.aligned and b.flags.forc)
         )
-        and (out is None or (type(out) is ndarray and (out.base is None or _is_simple_view(out))))
+        and (
+            out is None
+            or (
+                type(out) is ndarray
+                and (out.base is None or _is_simple_view(out, a, b))
+                and not (keepers and may_be_kept(out))
+            )
+        )
     )
     return m * n * k * FLOPS_PER_TERM.get(dtype, 0) if suits else 0
 
@@ -82,7 +90,7 @@ def signature(a: Any, b: Any, out: Any) -> Hashable:
         and out.shape == (len(a), b.shape[1])
         and out.flags.writeable
         and out.strides[0] >= out.strides[1] > 0
-        and not (may_overlap(out, a) or may_overlap(out, b))
+        and not (may_overlap(out, a) or may_overlap(out, b) or (keepers and may_be_kept(out)))
     ):
         return None
     return a.shape, a.strides, b.shape, b.strides, a.dtype, together
@@ -103,10 +111,10 @@ def suits_numpy(a: Any, b: Any, out: Any, rule: Rule) -> bool:
         return True
     if not all(isinstance(x, np.ndarray) and x.ndim for x in given):
         return False
-    if out is not None and mapping_of(out) is not None:
-        return False  # NumPy cannot tell that an operand is the same file
+    if out is not None and _may_be_mapped_again(out, a, b):
+        return False
     if a.dtype.char in "OgG" or b.dtype.char in "OgG":
-        return all(mapping_of(x) is None for x in given)  # it would convert a file whole
+        return not any(map(mapping_of, given))  # it would convert a file whole
     if not ((volume := _volume(a, b)) and rule(volume, 1, 1, None)):
         return False
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
@@ -116,18 +124,27 @@ def suits_numpy(a: Any, b: Any, out: Any, rule: Rule) -> bool:
     return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == a.dtype for x in given)
 
 
-def _is_simple_view(out: np.ndarray) -> bool:
+def _is_simple_view(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
     """Whether BLAS can write to this view, and NumPy can tell what it overlaps."""
     if out.ndim != 2:
         return False
     if type(out.base) is np.ndarray and out.base.base is None and out.flags.carray:
         return True  # the usual case, settled quickly
-    return mapping_of(out) is None and suits_blas(out, out.dtype)
+    return suits_blas(out, out.dtype) and not _may_be_mapped_again(out, a, b)
+
+
+def _may_be_mapped_again(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
+    """NumPy cannot tell that an operand is the same file as `out`."""
+    if borrower(out) is None or borrower(a) is borrower(b) is None:
+        return False
+    return mapping_of(out) is not None
 
 
 def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
     """NumPy's answer and its flops, which are unknown unless it is an array of NumPy's."""
     a, b = (loaded(x) if isinstance(x, Kept) else x for x in (a, b))
+    if isinstance(out, np.ndarray):
+        will_write(out)
     result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
     if not (isinstance(a, np.ndarray) and a.ndim and isinstance(result, (np.ndarray, np.generic))):
         return result, 0

@@ -9,14 +9,8 @@ from typing import Any
 
 import numpy as np
 
-
-class Lease:
-    """The claim that a kept operand has on device memory. Engines key its blocks by this."""
-
-    released = False
-
-    def release(self) -> None:
-        self.released = True
+from hetmm.operands.leases import Keeper
+from hetmm.operands.leases import Lease as Lease
 
 
 class Kept:
@@ -35,22 +29,23 @@ class Kept:
         tidy: Callable[[], None],
         of: Kept | None = None,
     ) -> None:
-        self._matrix, self._matmul, self._tidy, self._transpose_of = matrix, matmul, tidy, of
-        self._lease: Lease = of._lease if of else Lease()
+        """`matrix` is as the caller gave it."""
+        self._matmul, self._tidy, self._transpose_of = matmul, tidy, of
+        self._keeper: Keeper = of._keeper if of else Keeper(matrix)
         if of is None:
-            weakref.finalize(self, self._lease.release)
+            weakref.finalize(self, self._keeper.release)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._matrix.shape[:: -1 if self._transpose_of else 1])
+        return tuple(self._keeper.matrix.shape[:: -1 if self._transpose_of else 1])
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self._matrix.dtype)
+        return np.dtype(self._keeper.matrix.dtype)
 
     @property
     def T(self) -> Kept:
-        return self._transpose_of or Kept(self._matrix, self._matmul, self._tidy, of=self)
+        return self._transpose_of or Kept(None, self._matmul, self._tidy, of=self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """For code that knows only arrays, and so cannot use the kept blocks."""
@@ -81,15 +76,14 @@ class Kept:
 
     matvec, rmatvec = matmat, rmatmat
 
-    def contents(self) -> tuple[Any, bool, Lease]:
-        """The matrix, whether this is its transpose, and its lease."""
-        if self._lease.released:
-            raise ValueError("this kept operand was released: call Scheduler.keep again")
-        return self._matrix, self._transpose_of is not None, self._lease
+    def contents(self) -> tuple[Any, bool, Lease | None]:
+        """The matrix, whether this is its transpose, and the lease on its blocks if any."""
+        matrix, lease = self._keeper.current()
+        return matrix, self._transpose_of is not None, lease
 
     def release(self) -> None:
-        """Free its blocks. The array may change again, and this operand may no longer be used."""
-        self._lease.release()
+        """Free its blocks. The array is writable again, and this operand may no longer be used."""
+        self._keeper.release()
         self._tidy()
 
     def __enter__(self) -> Kept:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from hetmm.operands.arguments import Argument
-from hetmm.operands.kept import Lease
+from hetmm.operands.leases import Lease
 from hetmm.operands.stores import Box, shape_of
 from hetmm.planning.shapes import as_slice
 

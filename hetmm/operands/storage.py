@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import math
-import mmap
 import os
 import sys
 import types
@@ -13,17 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetmm.operands.maps import Mapping as Mapping
+from hetmm.operands.maps import inode_of, span
+from hetmm.operands.maps import mapping_of as mapping_of
+
 _VIEW_DEPTH = 4  # references from a view to its data: say an object, its dict, a list, a wrapper
 _VIRTUAL_DEPTH = 8
 _LONGEST_CONTAINER = 10_000
-
-Mapping = np.memmap | mmap.mmap
 
 
 class Place(NamedTuple):
     """A part of a file. Whatever is None is unknown, and so might be any."""
 
     file: Hashable = None
+    """Its inode, or a Zarr array's folder."""
+    device: int | None = None
+    """Only of maps: on Btrfs and in containers, `stat` gives another number for the same one."""
     file_bytes: int | None = None
     start: int = 0
     stop: float = math.inf
@@ -37,25 +41,17 @@ class Holding(NamedTuple):
     entries: float
 
 
-def mapping_of(array: np.ndarray) -> Mapping | None:
-    """The map of a file of which this array is a view, if any."""
-    owner: Any = array
-    while (base := getattr(owner, "base", None)) is not None:
-        if type(base) is memoryview:
-            base = base.obj
-        if isinstance(base, mmap.mmap):
-            if isinstance(owner, np.memmap):
-                return owner
-            return None if _file_bytes(base) is None else base
-        owner = base
-    return None
-
-
-def place_of(mapping: Mapping) -> Place:
-    if isinstance(mapping, mmap.mmap):
-        return Place(None, _file_bytes(mapping))
-    start, size = mapping.offset, _file_bytes(mapping.base)
-    return Place(_file(mapping.filename), size, start, start + mapping.nbytes)
+def place_of(array: np.ndarray) -> Place | None:
+    """The part of a file that this array maps, if any."""
+    if (mapping := mapping_of(array)) is None:
+        return None
+    whole = Place(mapping.inode, mapping.device, mapping.file_bytes)
+    if mapping.origin is None:
+        return whole
+    addresses = span(array)
+    return whole._replace(
+        start=addresses.start - mapping.origin, stop=addresses.stop - mapping.origin
+    )
 
 
 def holdings(value: Any) -> list[Holding]:
@@ -83,10 +79,10 @@ def _places(value: Any) -> Iterator[np.ndarray | Place]:
     elif _is_a(value, "h5py", "Dataset"):
         yield from _hdf5(value, _VIRTUAL_DEPTH) if value else ()  # a closed one is false
     elif _is_a(value, "h5py", "Group") and value:
-        yield Place(_file(value.file.filename))
+        yield Place(inode_of(value.file.filename))
     elif _is_a(value, "netCDF4", "Variable"):
         group = value.group()
-        yield Place(_file(group.filepath()), format="netcdf", member=(group.path, value.name))
+        yield Place(inode_of(group.filepath()), format="netcdf", member=(group.path, value.name))
     elif _is_a(value, "zarr", "Array"):
         yield Place(_zarr(value), format="zarr")
 
@@ -105,10 +101,10 @@ def _referents(value: Any) -> list[Any]:
 
 def _hdf5(dataset: Any, depth: int) -> Iterator[Place]:
     h5py, file = sys.modules["h5py"], dataset.file
-    identity = _file(file.id.get_vfd_handle() if file.driver == "sec2" else file.filename)
+    identity = inode_of(file.id.get_vfd_handle() if file.driver == "sec2" else file.filename)
     yield Place(identity, format="hdf5", member=h5py.h5g.get_objinfo(dataset.id).objno)
     for name, _, _ in dataset.external or ():
-        yield Place(_file(name))
+        yield Place(inode_of(name))
     if not dataset.is_virtual:
         return
     if not depth or dataset.id.get_access_plist().get_virtual_prefix():
@@ -134,20 +130,3 @@ def _zarr(array: Any) -> Hashable:
 
 def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _file(name: Any) -> Hashable:
-    """None if it has no name, or has lost it since it was opened."""
-    try:
-        status = os.stat(name)
-    except (OSError, TypeError):
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _file_bytes(region: Any) -> int | None:
-    """None for anonymous memory."""
-    try:
-        return int(region.size())
-    except (OSError, ValueError):
-        return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hetmm.operands import arrays
+from hetmm.operands import arrays, storage
 
 Box = tuple[slice, ...]
 """A start and a stop on every axis."""
@@ -25,6 +26,15 @@ def is_store(value: Any, access: str = "__getitem__") -> bool:
     except TypeError:
         return False
     return True
+
+
+def taken(value: Any, probe: bool = True) -> np.ndarray | Store:
+    """The one way in for an operand: it becomes a plain array, or a store that is only sliced."""
+    if type(value) is np.ndarray or isinstance(value, Store):
+        return value
+    if is_store(value) and not (arrays.is_sparse(value) or arrays.exports_memory(value)):
+        return Store(value, probe)
+    return arrays.dense(value)
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
@@ -50,6 +60,11 @@ class Store:
             # One entry would cost a whole chunk, but the simplest stores cannot give less.
             corner = given[(slice(0, 0 if self.chunks else 1),) * self.ndim]
             self.dtype = (corner if isinstance(corner, np.ndarray) else arrays.dense(corner)).dtype
+
+    @functools.cached_property
+    def holdings(self) -> list[storage.Holding]:
+        """Where its entries are kept."""
+        return storage.holdings(self.given)
 
     def __getitem__(self, box: Box) -> np.ndarray:
         block, name = arrays.dense(self.given[box]), type(self.given).__name__
