@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import threading
 import time
@@ -66,6 +67,59 @@ def test_keeps_numpys_types(dtype):
         a[:, 0] = 4096  # sums of this size are exact only if they are rounded once
     c = hetmm.dask.matmul(da.from_array(a, (5, 7)), b)
     np.testing.assert_array_equal(c.compute(), a @ b, strict=True)
+
+
+def test_a_mask_may_leave_empty_chunks():
+    a, b = whole_numbers((6, 4)), whole_numbers((4, 3), seed=1)
+    x = da.from_array(a, 2)
+    row = x[da.arange(6, chunks=2) == 2].compute_chunk_sizes()
+    assert row.chunks[0] == (0, 1, 0)
+    np.testing.assert_array_equal(hetmm.dask.matmul(row, b).compute(), a[2:3] @ b, strict=True)
+
+
+def test_empty_chunks_may_lie_on_any_axis():
+    random = np.random.default_rng(0)
+
+    def chunked(array):
+        edges = ([0, *np.sort(random.integers(0, n + 1, 2)), n] for n in array.shape)
+        return da.from_array(array, tuple(tuple(np.diff(x).tolist()) for x in edges))
+
+    for seed in range(40):
+        stack, m, k, n = random.choice([0, 1, 1, 1, 3, 4], 4)
+        a = whole_numbers((stack, m, k)[seed % 3 :], seed=seed)
+        b = whole_numbers([(k,), (k, n), (1, k, n), (stack, k, n)][seed % 4], seed=seed + 1)
+        c = hetmm.dask.matmul(chunked(a), chunked(b), devices=[])
+        assert c.shape == (a @ b).shape
+        np.testing.assert_array_equal(c.compute(scheduler="synchronous"), a @ b, strict=True)
+
+
+def test_inputs_may_come_from_a_shuffle(client):
+    a = whole_numbers((64, 1024))
+    x = da.from_array(a, (1, 512)).rechunk((64, 16), method="p2p")
+    np.testing.assert_array_equal(compute(client, hetmm.dask.matmul(x, x.T + 1)), a @ (a.T + 1))
+
+
+@pytest.mark.parametrize("maker", ["delayed", "choice"])
+def test_chunks_that_differ_each_time_are_made_once(maker):
+    if maker == "delayed":
+        draw = dask.delayed(lambda: np.random.default_rng().integers(0, 99, (2, 3)))
+        x = da.concatenate([da.from_delayed(draw(), (2, 3), int) for _ in range(64)])
+    else:
+        x = da.random.default_rng(0).choice(99, (128, 3), chunks=(2, 3))
+    gram, x = dask.compute(hetmm.dask.matmul(x.T, x), x)
+    np.testing.assert_array_equal(gram, x.T @ x)
+
+
+def test_workers_never_read_another_file_by_a_maps_name(tmp_path):
+    a, path = whole_numbers((6, 6)), tmp_path / "a.npy"
+    np.save(path, a)
+    lazy = hetmm.dask.matmul(np.load(path, mmap_mode="r"), a)
+    sent = pickle.dumps(lazy)
+    path.rename(tmp_path / "old.npy")
+    np.save(path, -a)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(lazy)).compute(), a @ a)
+    with pytest.raises(OSError, match="no longer the file"):
+        pickle.loads(sent)
 
 
 def test_composes_with_other_dask_work():

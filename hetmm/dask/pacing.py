@@ -7,9 +7,11 @@ round's inputs are replaced by copies, which wait until the round before the las
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from dask._task_spec import convert_legacy_graph
 from dask.base import clone_key
 from dask.highlevelgraph import HighLevelGraph
@@ -18,6 +20,11 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 Graph = dict[Hashable, GraphNode]
 
 _ROUNDS_AHEAD = 2
+
+_IMPURE = re.compile(r"-[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+"""The random UUID by which `dask.delayed` names a call that is not declared pure."""
+
+_GENERATORS = np.random.BitGenerator, np.random.Generator, np.random.RandomState
 
 
 def paced(
@@ -42,14 +49,26 @@ def paced(
 
 
 def _copyable(inputs: HighLevelGraph) -> Graph:
-    """Data that exists already needs no pacing, and a copy of a task would lose its annotations."""
+    """The tasks for which a copy under another key can stand."""
     nodes = convert_legacy_graph(inputs.to_dict())
     annotated = {key for layer in inputs.layers.values() if layer.annotations for key in layer}
+    # The cluster knows a shuffle's barrier by its key, and so too the tasks that follow it.
+    barriers = {
+        key for key, node in nodes.items() if type(node).__module__.startswith("distributed.")
+    }
     return {
         key: node
         for key, node in nodes.items()
-        if not (isinstance(node, DataNode) or key in annotated)
+        if not (isinstance(node, DataNode) or key in annotated or key in barriers)
+        and barriers.isdisjoint(node.dependencies)
+        and not _may_vary(key, node)
     }
+
+
+def _may_vary(key: Hashable, node: GraphNode) -> bool:
+    """Whether a copy could give other values than the task, which the graph may also use."""
+    arguments = (getattr(x, "value", x) for x in getattr(node, "args", ()))
+    return bool(_IMPURE.search(str(key))) or any(isinstance(x, _GENERATORS) for x in arguments)
 
 
 def _take(graph: Graph, keys: Iterable[Hashable]) -> Graph:

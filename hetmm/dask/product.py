@@ -37,6 +37,7 @@ def matmul(a: Any, b: Any, **scheduler_options: Any) -> da.Array:
     if any(map(math.isnan, (*a.shape, *b.shape))):
         raise ValueError("the sizes of some chunks are unknown: call compute_chunk_sizes() first")
     check_shapes(a.shape, b.shape, out=None)
+    a, b = operands.without_empty_chunks(a), operands.without_empty_chunks(b)
     c = _of_matrices(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None], recipe)
     if a.ndim == 1:
         c = c[..., 0, :]
