@@ -3,11 +3,13 @@
 Starting a job costs far more than a case, so a job runs many. A failed assertion aborts it.
 """
 
+import itertools
 import json
 import os
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 from pathlib import Path
 from unittest import mock
@@ -123,15 +125,11 @@ def messages_past_the_limit():
             sizes.append(buffer.nbytes)
             return super().Ibcast(buffer, root)
 
-        def Iallgatherv(self, source, target):
-            sizes.append(target[0].nbytes)
-            return super().Iallgatherv(source, target)
-
     a, b = np.ones((37, 41)), np.ones((41, 43))
-    with mock.patch.object(exchange, "MESSAGE_BYTES", 1000):
+    with mock.patch.object(exchange, "MESSAGE_BYTES", 500):
         c = hetmm.mpi.matmul(a[even(37)], b[even(41)], Watched(WORLD), SCHEDULER)
         check(c, np.full((37, 43), 41.0)[even(37)])
-        assert max(sizes, default=1000) == 1000
+        assert max(sizes, default=500) == 500
         assert sum(sizes) == b.nbytes * (SIZE > 1)
         for grid in grids():
             summa_and_check(*operands(67, 70, 45), grid, seed=3)
@@ -208,6 +206,102 @@ def failures_on_one_rank():
     with pytest.raises(OSError, match="the disk is gone"):
         hetmm.mpi.matmul(a, Unreadable() if LAST else b, scheduler=SCHEDULER)
     multiply_and_check(*operands(8, 9, 10))
+
+
+def interrupts_at_every_call_of_mpi():
+    """Either all ranks raise, or it came after their last word. They stay in step."""
+    a, b = operands(8, 9, 10)
+    parts, handler = (a[even(8)], b[even(10)]), signal.getsignal(signal.SIGINT)
+
+    class Interrupting(MPI.Intracomm):
+        pass
+
+    def interrupting(name):
+        def method(self, *arguments, **options):
+            result = getattr(MPI.Intracomm, name)(self, *arguments, **options)
+            calls.append(name)
+            if LAST and len(calls) == stop:
+                signal.raise_signal(signal.SIGINT)
+            return result
+
+        return method
+
+    for name in "allgather", "allreduce", "Ibcast", "Iallreduce":
+        setattr(Interrupting, name, interrupting(name))
+    comm = Interrupting(WORLD)
+    for call in (
+        lambda: hetmm.mpi.matmul(*parts, comm, SCHEDULER),
+        lambda: hetmm.mpi.row_range(8, comm),
+    ):
+        outcomes = []
+        for stop in itertools.count(1):
+            calls, raised = [], False
+            try:
+                with mock.patch.object(MPI, "Query_thread", return_value=MPI.THREAD_FUNNELED):
+                    call()
+            except KeyboardInterrupt:
+                raised = True
+            outcomes.append(sum(WORLD.allgather(raised)))
+            if len(calls) < stop:
+                break
+        assert outcomes == [SIZE] * (stop - 2) + [1, 0]
+    assert signal.getsignal(signal.SIGINT) is handler
+    multiply_and_check(a, b)
+
+
+def an_interrupt_after_the_last_word():
+    """Nothing catches it, and the other ranks go on to wait for this one."""
+    counted = itertools.count(1)
+
+    class Interrupting(MPI.Intracomm):
+        def allreduce(self, *arguments):
+            result = super().allreduce(*arguments)
+            if LAST and next(counted) == 2:
+                signal.raise_signal(signal.SIGINT)
+            return result
+
+    hetmm.mpi.row_range(8, Interrupting(WORLD))
+
+
+def one_thread_at_a_time_is_in_mpi():
+    """At THREAD_SERIALIZED, whether the callers are hetmm's or the program's."""
+    inside, clashes, complete = set(), [], exchange.Prefetcher._complete
+
+    def lingering(prefetcher, requests):
+        inside.add(threading.get_ident())
+        time.sleep(0.02)
+        complete(prefetcher, requests)
+        inside.clear()
+
+    def call_mpi(*_):
+        time.sleep(0.005)
+        clashes.extend(inside - {threading.get_ident()})
+
+    class Watched(MPI.Intracomm):
+        @property
+        def rank(self):
+            call_mpi()
+            return self.Get_rank()
+
+    class Parallel(Fragile):
+        def __getitem__(self, box):
+            call_mpi()
+            return self.values[box]
+
+    a, b = operands(8, 9, 10)
+    a_rows, b_rows = a[even(8)], b[even(10)]
+    with (
+        mock.patch.object(MPI, "Query_thread", return_value=MPI.THREAD_SERIALIZED),
+        mock.patch.object(MPI, "COMM_SELF", Watched(MPI.COMM_SELF)),
+        mock.patch.object(exchange.Prefetcher, "_complete", lingering),
+    ):
+        for left, scheduler in [
+            (a_rows, SCHEDULER),
+            (Parallel(a_rows), SCHEDULER),
+            (a_rows, new_scheduler(progress=call_mpi)),
+        ]:
+            check(hetmm.mpi.matmul(left, b_rows, Watched(WORLD), scheduler), a_rows @ b, scheduler)
+            assert not clashes
 
 
 def panels_arrive_during_the_multiply():

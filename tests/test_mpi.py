@@ -42,9 +42,9 @@ def test_on_blas(ranks, tmp_path):
     cases += ["bad_arguments_on_one_rank", "failures_on_one_rank"]
     if ranks > 1:
         cases += ["panels_arrive_during_the_multiply", "memory_is_a_few_panels"]
-        cases += ["stores_are_read_one_at_a_time"]
+        cases += ["stores_are_read_one_at_a_time", "interrupts_at_every_call_of_mpi"]
     if ranks == 2:
-        cases += ["allotments"]
+        cases += ["allotments", "one_thread_at_a_time_is_in_mpi"]
     run_cases(ranks, [], cases, tmp_path)
 
 
@@ -52,6 +52,12 @@ def test_on_blas(ranks, tmp_path):
 def test_on_pocl(ranks, pocl_pair, tmp_path):
     extra = ["a_goes_up_once", "failures_on_one_rank"] if ranks == 2 else []
     run_cases(ranks, pocl_pair, [*ON_ANY_ENGINE, *extra], tmp_path)
+
+
+def test_an_interrupt_too_late_to_be_told_ends_the_job(tmp_path):
+    job = run_python(2, (CASES, tmp_path, "[]", "an_interrupt_after_the_last_word"), 60)
+    assert job.returncode
+    assert "KeyboardInterrupt" in job.stderr
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from hetmm.errors import DeviceError
+from hetmm.mpi import interrupts
 
 _Value = TypeVar("_Value")
 
@@ -20,23 +21,32 @@ _KINDS = (ValueError, TypeError, MemoryError, OSError, DeviceError, KeyboardInte
 def together(comm: MPI.Intracomm) -> Iterator[None]:
     """Every rank leaves this block normally, or every rank raises.
 
-    A rank that failed raises its own error. The others raise the lowest failed rank's.
+    A rank that failed raises its own error. The others raise the lowest failed rank's. An interrupt
+    counts as an error, and waits for the end of the block.
     """
-    try:
-        yield
-    except BaseException as error:
-        comm.allgather(_described(error, comm.rank))
-        raise
-    for failure in comm.allgather(None):
-        if failure is not None:
-            raise failure
+    with interrupts.holding():
+        try:
+            yield
+        except BaseException as error:
+            comm.allgather(_described(error, comm.rank))
+            raise
+        # Ranks wait for the slowest in `allgather`, so an interrupt is likeliest to come there.
+        while True:
+            held = interrupts.take()
+            for failure in held, *comm.allgather(held and _described(held, comm.rank)):
+                if failure is not None:
+                    raise failure
+            if not comm.allreduce(interrupts.is_held(), MPI.LOR):
+                return
 
 
 def gathered(comm: MPI.Intracomm, compute: Callable[[], _Value]) -> list[_Value]:
     """What `compute` returns on each rank, unless it raises on any."""
-    with together(comm):
-        value = compute()
-    return comm.allgather(value)
+    with interrupts.holding():
+        with together(comm):
+            value = compute()
+        with together(comm):
+            return comm.allgather(value)
 
 
 def _described(error: BaseException, rank: int) -> BaseException:

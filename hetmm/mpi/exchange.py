@@ -26,6 +26,7 @@ from hetmm.mpi.distribution import Distribution
 from hetmm.mpi.grid import Grid
 from hetmm.mpi.steps import Step
 from hetmm.operands.arguments import Argument
+from hetmm.operands.kept import Kept
 from hetmm.planning.shapes import as_slice, overlap
 from hetmm.runtime.trace import EXCHANGE, WAIT
 
@@ -46,17 +47,14 @@ class Broadcast:
     """Each rank's rows."""
 
     def send(self) -> Iterator[MPI.Request]:
-        """Start the collectives that complete it on every rank."""
-        data = self.matrix.reshape(-1).view(np.uint8)
-        row_bytes = self.matrix.shape[1] * self.matrix.itemsize
-        held = [range(rows.start * row_bytes, rows.stop * row_bytes) for rows in self.holdings]
-        for start in range(0, len(data), MESSAGE_BYTES):
-            message = data[start : start + MESSAGE_BYTES]
-            counts = [len(overlap(part, range(start, start + len(message)))) for part in held]
-            if len(message) in counts:
-                yield self.comm.Ibcast(message, root=counts.index(len(message)))
-            else:
-                yield self.comm.Iallgatherv(MPI.IN_PLACE, (message, counts))
+        """Start the collectives that complete it on every rank.
+
+        One `Iallgatherv` would do, but mpi4py frees its counts while MPI may still read them.
+        """
+        for root, rows in enumerate(self.holdings):
+            data = self.matrix[as_slice(rows)].reshape(-1).view(np.uint8)
+            for start in range(0, len(data), MESSAGE_BYTES):
+                yield self.comm.Ibcast(data[start : start + MESSAGE_BYTES], root=root)
 
 
 class Exchange:
@@ -67,7 +65,9 @@ class Exchange:
     ) -> None:
         self._given, self._grid, self._distribution = {"a": a, "b": b}, grid, distribution
         self._own = {name: Argument(operand) for name, operand in self._given.items()}
-        self._rows = len(distribution.a.rows[grid.down.rank])
+        # Read once: asking for a rank is a call of MPI, and another thread may be in one.
+        self._ranks = {"a": grid.across.rank, "b": grid.down.rank}
+        self._rows = len(distribution.a.rows[self._ranks["b"]])
         depth = max((len(step.inner) for step in steps), default=0)
         width = max((len(step.columns) for step in steps), default=0)
         self._buffers = {}
@@ -78,10 +78,13 @@ class Exchange:
             self._buffers["b"] = itertools.cycle(np.empty((2, depth * width), b_dtype))
 
     @property
+    def stores(self) -> list[Any]:
+        return [each.data for each in self._own.values() if each.array is None]
+
+    @property
     def may_pack_ahead(self) -> bool:
         """Not if that would read one store while the caller reads the other, and either minds."""
-        stores = [each.data for each in self._own.values() if each.array is None]
-        one_travels = len(self._buffers) == 1
+        stores, one_travels = self.stores, len(self._buffers) == 1
         return not (one_travels and len(stores) == 2) or all(x.bears_threads for x in stores)
 
     def blocks(self, step: Step) -> dict[str, Broadcast]:
@@ -101,7 +104,7 @@ class Exchange:
     def pack(self, step: Step, blocks: dict[str, Broadcast]) -> None:
         """Fill in this rank's rows of each block."""
         for name, block in blocks.items():
-            if block.matrix.size and (rows := block.holdings[block.comm.rank]):
+            if block.matrix.size and (rows := block.holdings[self._ranks[name]]):
                 block.matrix[as_slice(rows)] = _part(self._own[name], *self._held(name, step))
 
     def operand(self, name: str, step: Step, blocks: dict[str, Broadcast]) -> Any:
@@ -109,16 +112,20 @@ class Exchange:
         if name in blocks:
             return blocks[name].matrix
         rows, columns = self._held(name, step)
-        if (len(rows), len(columns)) == self._own[name].shape:
-            return self._given[name]  # which may be kept, or a store
-        return _part(self._own[name], rows, columns)
+        own, given = self._own[name], self._given[name]
+        if (len(rows), len(columns)) == own.shape:
+            if isinstance(given, Kept):
+                return given
+            if own.array is None:
+                return own.data
+        return _part(own, rows, columns)
 
     def _held(self, name: str, step: Step) -> tuple[range, range]:
         """The rows and columns of this rank's part that the step reads."""
         if name == "a":
-            columns = self._distribution.a.columns[self._grid.across.rank]
+            columns = self._distribution.a.columns[self._ranks[name]]
             return range(self._rows), _within(columns, step.inner)
-        return _within(self._distribution.b.rows[self._grid.down.rank], step.inner), step.columns
+        return _within(self._distribution.b.rows[self._ranks[name]], step.inner), step.columns
 
     def _matrix(self, name: str, rows: int, columns: int) -> np.ndarray:
         return next(self._buffers[name])[: rows * columns].reshape(rows, columns)
@@ -134,14 +141,18 @@ class Prefetcher:
     the deliveries end at the same step on all ranks, with no collective left unmatched.
     """
 
-    def __init__(self, comm: MPI.Intracomm, exchange: Exchange, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, exchange: Exchange, steps: Sequence[Step], calls_back: bool
+    ) -> None:
+        """`calls_back` says that the multiply runs the program's code, which may call MPI."""
         self.meter = Meter("MPI", "mpi", tracing=True)
         self.meter.seconds = dict.fromkeys((PACK, EXCHANGE, WAIT), 0.0)
         self._comm, self._exchange = comm, exchange
         self._deliveries = self._deliver(steps)
         self._thread = Workers(1, "hetmm-mpi")
-        allowed = MPI.Query_thread() >= MPI.THREAD_SERIALIZED and exchange.may_pack_ahead
-        self._threaded = comm.size > 1 and allowed
+        # So may a store, such as one of parallel HDF5.
+        level = MPI.THREAD_MULTIPLE if calls_back or exchange.stores else MPI.THREAD_SERIALIZED
+        self._threaded = comm.size > 1 and MPI.Query_thread() >= level and exchange.may_pack_ahead
         self._awaited = threading.Event()
         self._leaving = False
         self._packing_error: BaseException | None = None

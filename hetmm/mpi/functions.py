@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from hetmm.mpi import pipeline
+from hetmm.mpi import interrupts, pipeline
 from hetmm.mpi.agreement import gathered
 from hetmm.mpi.grid import Grid, communicator
 from hetmm.runtime.options import whole_number
@@ -47,7 +47,7 @@ def summa(
         grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(MPI.COMM_WORLD.size, 2))
         c_block = hetmm.mpi.summa(a_block, b_block, grid)
     """
-    with Grid.cartesian(grid) as ranks:
+    with interrupts.holding(), Grid.cartesian(grid) as ranks:
         return pipeline.multiply(a_block, b_block, ranks, scheduler)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hetmm.engines.protocol import Meter
-from hetmm.mpi import node
+from hetmm.mpi import interrupts, node
 from hetmm.mpi.agreement import together
 from hetmm.mpi.distribution import Distribution, Holding, Spread
 from hetmm.mpi.exchange import Delivery, Exchange, Prefetcher
@@ -36,6 +36,13 @@ def multiply(
     a: Any, b: Any, grid: Grid, scheduler: Scheduler | None, progress: Callback | None = None
 ) -> np.ndarray:
     """This rank's block of the product. `progress` is told the steps done, and their total."""
+    with interrupts.holding():
+        return _multiply(a, b, grid, scheduler, progress)
+
+
+def _multiply(
+    a: Any, b: Any, grid: Grid, scheduler: Scheduler | None, progress: Callback | None
+) -> np.ndarray:
     start, comm = time.perf_counter(), grid.everyone
     with together(comm):
         scheduler = checked_scheduler(scheduler)
@@ -51,14 +58,13 @@ def multiply(
         exchange = Exchange(a, b, grid, distribution, steps)
         allocate = np.empty if steps else np.zeros
         c = allocate((left.shape[0], right.shape[1]), summed_in(distribution.dtype))
+        prefetcher = Prefetcher(comm, exchange, steps, callable(session.options.progress))
+        allotment = node.allot(claims, comm.rank)
         _trace_by_rank(session)
 
     reports = []
     with together(comm):
-        with (
-            Prefetcher(comm, exchange, steps) as prefetcher,
-            node.confined(session, node.allot(claims, comm.rank)),
-        ):
+        with prefetcher, node.confined(session, allotment):
             for report in _sum(prefetcher, exchange, c, scheduler):
                 reports.append(report)
                 if progress:
@@ -75,6 +81,7 @@ def _sum(
     """Add up the steps in `c`. A block of A that meets several blocks of B is kept meanwhile."""
     with ExitStack() as lease:
         for step, arrived in deliveries:
+            interrupts.raise_held()
             if c.size == 0:  # this rank only serves the others
                 continue
             if step.columns.start == 0:
@@ -83,7 +90,8 @@ def _sum(
                 if len(step.columns) < c.shape[1] and not isinstance(a, Kept):
                     a = lease.enter_context(scheduler.keep(a))
             b = exchange.operand("b", step, arrived)
-            scheduler.gemm(a, b, c[:, as_slice(step.columns)], beta=int(step.inner.start > 0))
+            part, beta = c[:, as_slice(step.columns)], int(step.inner.start > 0)
+            interrupts.allowing(scheduler.gemm, a, b, part, beta=beta)
             yield scheduler.report
 
 
