@@ -165,6 +165,19 @@ def test_what_is_no_matrix_in_matlab():
     assert_refused("a.npy a.npy -o x.h5", "MATLAB")
 
 
+def test_octaves_product():
+    save("x.h5", **{"a/value": A.T, "a/type": b"float matrix", "e/value": [21, 0]})
+    with h5py.File("x.h5", "r+") as file:
+        file["e/type"] = b"matrix"
+        file["a"].attrs["OCTAVE_NEW_FORMAT"] = 1
+        file["e"].attrs.update(OCTAVE_NEW_FORMAT=1, OCTAVE_EMPTY_MATRIX=1)
+    multiply("x.h5:a x.h5:a/value --transpose-a -o c.npy")
+    assert_equal(load("c.npy"), A.T @ A)
+    multiply("x.h5:a x.h5:e -o c.npy")
+    assert_equal(load("c.npy"), np.zeros((37, 0)))
+    assert_refused("x.h5:a x.h5:e -o x.h5:a/value", "Octave")
+
+
 def test_older_formats_are_named():
     needed("scipy.io").savemat("x.mat", {"a": A})
     netCDF4.Dataset("x.nc", "w", format="NETCDF3_CLASSIC").close()

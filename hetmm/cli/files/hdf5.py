@@ -43,7 +43,7 @@ def read(where: Location) -> Iterator[Any]:
     with _open(where.path, "r") as file:
         dataset = _find(file, where)
         _check_filters(dataset, where)
-        if dataset.shape and "MATLAB_class" in dataset.attrs:
+        if dataset.shape and matlab.is_variable(dataset):
             yield matlab.decoded(dataset, where)
             return
         check_numeric(dataset.dtype, where)
@@ -77,6 +77,8 @@ def write(where: Location) -> Iterator[Allocate]:
 
 def _find(file: h5py.File, where: Location) -> h5py.Dataset:
     node = _member(file, where.name) if where.name else None
+    if matlab.is_octave(node):
+        node = file.get(f"{where.name}/value")
     if isinstance(node, h5py.Group):
         check_dense(node, where)
     if isinstance(node, h5py.Dataset):
@@ -112,8 +114,8 @@ def _check_filters(dataset: h5py.Dataset, where: Location) -> None:
 
 def _check_place(file: h5py.File, name: str, where: Location) -> None:
     with where.path.open("rb") as start:
-        if start.read(6) == b"MATLAB":
-            raise ValueError(f"cannot write {where}: MATLAB would not read the result in its file")
+        if start.read(6) == b"MATLAB" or matlab.is_octave(file.get(name.partition("/")[0])):
+            raise ValueError(f"cannot write {where}: MATLAB or Octave would misread the result")
     check_beside_anndata(file.attrs, name, where)
     if isinstance(old := file.get(name), h5py.Group):
         raise ValueError(f"cannot write {where}: {name} is a group")

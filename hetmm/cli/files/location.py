@@ -50,8 +50,9 @@ def check_numeric(dtype: np.dtype, where: object) -> None:
 
 
 def check_dense(group: Any, where: Location) -> None:
-    """anndata, 10x Genomics and MATLAB store a sparse matrix as a group of arrays."""
-    if "MATLAB_sparse" in group.attrs or all(x in group for x in ("data", "indices", "indptr")):
+    """anndata, 10x Genomics, MATLAB and Octave store a sparse matrix as a group of arrays."""
+    layouts = ("data", "indices", "indptr"), ("data", "ridx", "cidx")
+    if "MATLAB_sparse" in group.attrs or any(all(x in group for x in each) for each in layouts):
         raise ValueError(f"{where} is a sparse matrix; save it dense, or name another array")
 
 

@@ -1,4 +1,4 @@
-"""Matrices in MATLAB 7.3 files, which are HDF5 datasets stored by columns."""
+"""Matrices in MATLAB 7.3 files and Octave's HDF5 files, which store them by columns."""
 
 from __future__ import annotations
 
@@ -11,15 +11,29 @@ from hetmm.cli.files.location import Location
 
 _TYPES = {"double": "float64", "single": "float32", "logical": "float64"}  # as `*` takes them
 _TYPES |= {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
+_OCTAVE_CLASSES = {"matrix": "double", "float matrix": "single", "bool matrix": "logical"}
+
+
+def is_octave(node: Any) -> bool:
+    """Octave's variable is a group that holds its `type` and its `value`."""
+    return isinstance(node, h5py.Group) and "OCTAVE_NEW_FORMAT" in node.attrs
+
+
+def is_variable(dataset: h5py.Dataset) -> bool:
+    return "MATLAB_class" in dataset.attrs or is_octave(dataset.parent)
 
 
 def decoded(dataset: h5py.Dataset, where: Location) -> Any:
-    """The matrix as MATLAB shows it."""
-    kind = np.asarray(dataset.attrs["MATLAB_class"]).astype(str).item()
+    """The matrix as MATLAB or Octave shows it."""
+    if is_octave(group := dataset.parent):
+        kind, empty = _text(group["type"][()]), "OCTAVE_EMPTY_MATRIX" in group.attrs
+        kind = _OCTAVE_CLASSES.get(kind.replace("complex ", ""), kind.removesuffix(" matrix"))
+    else:
+        kind, empty = _text(dataset.attrs["MATLAB_class"]), dataset.attrs.get("MATLAB_empty")
     if kind not in _TYPES:
         raise ValueError(f"{where} holds a MATLAB {kind}, which is not a numeric type")
     dtype = np.dtype(_TYPES[kind])
-    if dataset.attrs.get("MATLAB_empty"):  # its entries are then its shape
+    if empty:  # its entries are then its shape
         matrix: Any = np.zeros(dataset[...].ravel().tolist(), dtype)
     else:
         matrix = _ByColumns(dataset, dtype)
@@ -29,6 +43,10 @@ def decoded(dataset: h5py.Dataset, where: Location) -> Any:
             "axes, while numpy.matmul's lie in the last two; save its pages as matrices"
         )
     return matrix
+
+
+def _text(stored: Any) -> str:
+    return str(np.asarray(stored).astype(str).item())
 
 
 class _ByColumns:
