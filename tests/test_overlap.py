@@ -71,6 +71,19 @@ def test_a_dataset_and_a_map_of_its_bytes(route, files):
     route.assert_ran(scheduler)
 
 
+def test_a_netcdf_file_whose_name_is_reused(tmp_path):
+    netcdf, path = needed("netCDF4"), tmp_path / "x.nc"
+    with netcdf.Dataset(path, "w") as file:
+        file.createDimension("n", len(X))
+        file.createVariable("x", X.dtype, ("n", "n"))[:] = X
+    with netcdf.Dataset(path, "r+") as first:
+        path.rename(moved := tmp_path / "moved.nc")
+        path.touch()
+        with netcdf.Dataset(moved, "r+") as second:
+            hetmm.Scheduler([], recursion_point=20).matmul(first["x"], first["x"], second["x"])
+            assert np.array_equal(second["x"][:], X @ X)
+
+
 def test_stores_around_an_array(route):
     scheduler = route.scheduler(recursion_point=20)
     for operand, result in (View, np.asarray), (np.asarray, View), (View, View):

@@ -41,10 +41,10 @@ def together(comm: MPI.Intracomm) -> Iterator[None]:
 
 
 def gathered(comm: MPI.Intracomm, compute: Callable[[], _Value]) -> list[_Value]:
-    """What `compute` returns on each rank, unless it raises on any."""
+    """What `compute` returns on each rank, unless it raises on any. It starts no collective."""
     with interrupts.holding():
         with together(comm):
-            value = compute()
+            value = interrupts.allowing(compute)
         with together(comm):
             return comm.allgather(value)
 

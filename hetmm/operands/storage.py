@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import math
 import os
@@ -79,10 +80,10 @@ def _places(value: Any) -> Iterator[np.ndarray | Place]:
     elif _is_a(value, "h5py", "Dataset"):
         yield from _hdf5(value, _VIRTUAL_DEPTH) if value else ()  # a closed one is false
     elif _is_a(value, "h5py", "Group") and value:
-        yield Place(inode_of(value.file.filename))
+        yield Place(_hdf5_file(value.file))
     elif _is_a(value, "netCDF4", "Variable"):
         group = value.group()
-        yield Place(inode_of(group.filepath()), format="netcdf", member=(group.path, value.name))
+        yield Place(_still_open(group.filepath()), format="netcdf", member=(group.path, value.name))
     elif _is_a(value, "zarr", "Array"):
         yield Place(_zarr(value), format="zarr")
 
@@ -101,7 +102,7 @@ def _referents(value: Any) -> list[Any]:
 
 def _hdf5(dataset: Any, depth: int) -> Iterator[Place]:
     h5py, file = sys.modules["h5py"], dataset.file
-    identity = inode_of(file.id.get_vfd_handle() if file.driver == "sec2" else file.filename)
+    identity = _hdf5_file(file)
     yield Place(identity, format="hdf5", member=h5py.h5g.get_objinfo(dataset.id).objno)
     for name, _, _ in dataset.external or ():
         yield Place(inode_of(name))
@@ -119,6 +120,20 @@ def _hdf5(dataset: Any, depth: int) -> Iterator[Place]:
                 yield from _hdf5(source[member], depth - 1)
         except (OSError, KeyError):  # HDF5 has more places to look
             yield Place()
+
+
+def _hdf5_file(file: Any) -> int | None:
+    sure = file.driver == "sec2"
+    return inode_of(file.id.get_vfd_handle()) if sure else _still_open(file.filename)
+
+
+def _still_open(name: str) -> int | None:
+    """The inode of the file that was opened by this name. None if the name has left it."""
+    inode = inode_of(name)
+    with contextlib.suppress(OSError):  # Windows has no such list, but renames no open file
+        if inode not in (inode_of(int(x)) for x in os.listdir("/dev/fd")):
+            return None
+    return inode
 
 
 def _zarr(array: Any) -> Hashable:
