@@ -65,6 +65,26 @@ def test_ranks_spare_a_container_by_another_name(tmp_path):
     assert h5py.is_hdf5(x)
 
 
+def test_an_interrupt_on_one_rank_ends_all_and_spares_the_old_result(tmp_path):
+    save("a.npy", a=A.T @ A)
+    script = f"""
+import signal, sys, hetmm.cli.multiply_mpi as command
+from mpi4py import MPI
+row_range = command.row_range
+
+def interrupted(rows):
+    if MPI.COMM_WORLD.rank:
+        signal.raise_signal(signal.SIGTERM)
+    return row_range(rows)
+
+command.row_range, a = interrupted, {str(tmp_path / "a.npy")!r}
+sys.exit(command.hetmm.cli.main(["multiply", "--mpi", a, a, "-o", a, "--devices", "none"]))
+"""
+    assert run_python(2, ("-c", script), 30).returncode != 0
+    assert_equal(load("a.npy"), A.T @ A)
+    assert os.listdir() == ["a.npy"]
+
+
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize("suffix", CONTAINERS)
 @pytest.mark.parametrize("exists", [False, True])

@@ -15,7 +15,7 @@ from hetmm import units
 from hetmm.cli import files
 from hetmm.cli.factors import Factors
 from hetmm.cli.files.location import Allocate
-from hetmm.cli.sums import Redo, Sums
+from hetmm.cli.sums import Sums, in_fitting_type
 from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
 
@@ -54,12 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    attempt = _run_on_ranks if arguments.mpi else _run_here
     with _unwinding_on_signals():
-        try:
-            attempt(arguments, None)
-        except Redo as redo:
-            attempt(arguments, redo.with_traceback(None).dtype)  # which held the first result
+        if arguments.mpi:
+            _run_on_ranks(arguments)
+        else:
+            in_fitting_type(lambda dtype: _run_here(arguments, dtype))
 
 
 def _run_here(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
@@ -103,12 +102,12 @@ def _numeric_type(text: str) -> np.dtype:
     raise argparse.ArgumentTypeError(f"{text!r} is not a numeric type, such as float32 or int64")
 
 
-def _run_on_ranks(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
+def _run_on_ranks(arguments: argparse.Namespace) -> None:
     try:
         from hetmm.cli import multiply_mpi
     except ImportError as error:
         raise ValueError(error) from error
-    multiply_mpi.run(arguments, dtype)
+    multiply_mpi.run(arguments)
 
 
 @contextmanager

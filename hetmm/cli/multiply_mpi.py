@@ -18,8 +18,8 @@ from hetmm import units
 from hetmm.cli import files
 from hetmm.cli.factors import Factors
 from hetmm.cli.files.location import Allocate
-from hetmm.cli.sums import Extent, Sums, extent
-from hetmm.mpi import pipeline, row_range
+from hetmm.cli.sums import Extent, Sums, extent, in_fitting_type
+from hetmm.mpi import interrupts, pipeline, row_range
 from hetmm.mpi.agreement import gathered, together
 from hetmm.mpi.grid import Grid
 from hetmm.runtime.progress import bar
@@ -27,11 +27,12 @@ from hetmm.tuning.flags import scheduler_options
 from hetmm.tuning.output import format_engines, show
 
 
-def run(arguments: argparse.Namespace, dtype: np.dtype | None) -> None:
+def run(arguments: argparse.Namespace) -> None:
     """An error reaches every rank, so only the first tells of it."""
     grid = Grid.column(None)
     try:
-        _multiply(arguments, grid, dtype)
+        with interrupts.holding():
+            in_fitting_type(lambda dtype: _multiply(arguments, grid, dtype))
     except (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError, KeyboardInterrupt) as e:
         if grid.everyone.rank == 0:
             raise
@@ -49,7 +50,7 @@ def _multiply(arguments: argparse.Namespace, grid: Grid, dtype: np.dtype | None)
         with together(comm):
             stack.close()
 
-    engines = comm.allgather(format_engines(report))
+    engines = gathered(comm, lambda: format_engines(report))
     if first:
         show(summary, *(f"rank {rank} ran on {names}" for rank, names in enumerate(engines)))
 
@@ -63,7 +64,7 @@ def _fill(
     def measure(data: Any) -> Extent:
         """Of an operand, or of C from `c_rows`. Every rank gets the same, and so decides alike."""
         mine = slice(None) if data is c_rows else row_range(data.shape[0])
-        parts = gathered(comm, lambda: extent(data[mine, :]))
+        parts = gathered(comm, lambda: interrupts.allowing(lambda: extent(data[mine, :])))
         return Extent(max(x.largest for x in parts), all(x.finite for x in parts))
 
     with ExitStack() as stack:
@@ -87,7 +88,7 @@ def _fill(
 
         rows, inner = row_range(a.shape[0]), row_range(b.shape[0])
         with together(comm):
-            a_rows, b_rows = a[rows, :], b[inner, :]
+            a_rows, b_rows = interrupts.allowing(lambda: (a[rows, :], b[inner, :]))
             if dtype != factors.promoted:
                 a_rows = a_rows.astype(dtype)
         c_rows = pipeline.multiply(a_rows, b_rows, grid, scheduler, progress)

@@ -39,11 +39,19 @@ def extent(data: Any) -> Extent:
     return Extent(largest, finite)
 
 
-class Redo(Exception):
+class _Redo(Exception):
     """The result is to be discarded, and computed again in this type."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
+
+
+def in_fitting_type(attempt: Callable[[np.dtype | None], None]) -> None:
+    """Call it with None. If `Sums.check` then finds another type, call it again with that."""
+    try:
+        attempt(None)
+    except _Redo as redo:
+        attempt(redo.with_traceback(None).dtype)  # the traceback held the first result
 
 
 class Sums:
@@ -65,14 +73,14 @@ class Sums:
         return self._holding(self._bound) or np.dtype(np.float64)
 
     def check(self, c: Any) -> None:
-        """Raises `Redo` if another type is needed, and `ValueError` if none will do."""
+        """Has `in_fitting_type` start again if another type is needed. Raises if none will do."""
         if self._factors.asked or c.dtype.kind not in "fc":
             return
         largest, finite = self._measure(c)
         if self._factors.dtype.kind in "iu":
             rounding = self._bound * self._factors.k * math.ulp(1)
             if exact := self._holding(math.ceil(largest) + math.ceil(rounding)):
-                raise Redo(exact)
+                raise _Redo(exact)
             raise ValueError(
                 f"the sums may reach {largest + rounding:.3g}, and overflow 64-bit integers; "
                 "--dtype float64 rounds them"
@@ -81,7 +89,7 @@ class Sums:
         tiny = limits.smallest_normal.item()
         overflowed = not finite and self._bound > limits.max.item()
         if wider and (overflowed or (largest < tiny and 0 < self._term < tiny)):
-            raise Redo(np.dtype(wider))
+            raise _Redo(np.dtype(wider))
         if overflowed:
             raise ValueError(
                 f"the sums overflow {c.dtype}; scale an operand, or accept inf with "
