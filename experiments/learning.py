@@ -108,14 +108,14 @@ class Case:
 def slow(sizes: Sequence[int]) -> Iterator[Row]:
     """NumPy's calls come between ours only once the start is over, so that it never slows them."""
     case, scheduler = Case(sizes[0], "float32"), hetmm.Scheduler()
-    engines, starting = session_of(scheduler).engines, list[float]()
+    roster, starting = session_of(scheduler).roster, list[float]()
     alone = statistics.median(case.times(np.matmul, 9))
-    while engines.starter.busy or not engines.starter.listed:
+    while roster.is_starting or not roster.starts:
         starting += case.times(scheduler.matmul, 1)
     worst = max(starting)
     label = f"slow, the worst of {len(starting)} while it starts"
     yield _told(label, worst, scheduler.report.reason, case.right, to_numpy=worst / alone)
-    if not engines.started:
+    if not roster.has_started:
         raise SystemExit("no GPU started")
     pairs = [(*case.times(scheduler.matmul, 1), *case.times(np.matmul, 1)) for _ in range(20)]
     ours, theirs = map(sum, zip(*pairs, strict=True))
@@ -124,9 +124,9 @@ def slow(sizes: Sequence[int]) -> Iterator[Row]:
 
 
 def wrong(sizes: Sequence[int]) -> Iterator[Row]:
-    with _started(["float32"], use_cpu=False) as forced:
+    with _started(use_cpu=False) as forced:
         cases = [(x, x.best_seconds(forced)) for x in (Case(n, "float32") for n in sizes)]
-        machine = session_of(forced).router.plans.machine()
+        machine = session_of(forced).plans.machine()
     host, device = machine.host, machine.accelerators[0].profile
     for factor in 0.01, 100:
         single, double = (_scaled(x, factor) for x in (host.float32_blas, host.float64_blas))
@@ -137,7 +137,7 @@ def wrong(sizes: Sequence[int]) -> Iterator[Row]:
         }
         for part, (its_host, its_device) in parts.items():
             profile = Profile("wrong", "made up", its_host, (its_device,))
-            with _started(["float32"], profile=profile) as scheduler:
+            with _started(profile=profile) as scheduler:
                 for case, best in cases:
                     yield case.row(f"wrong, {part} × {factor}", scheduler, to_best=best)
 
@@ -145,8 +145,8 @@ def wrong(sizes: Sequence[int]) -> Iterator[Row]:
 def untuned(sizes: Sequence[int]) -> Iterator[Row]:
     dtypes, estimates = ["float32", "float64"], tuple(x for x in files.shipped() if x.vendors)
     with mock.patch.multiple(files, shipped=lambda: estimates, users_own=list):
-        unaided = _started(dtypes)
-    with unaided, _started(dtypes, use_cpu=False) as forced, _started(dtypes) as tuned:
+        unaided = _started()
+    with unaided, _started(use_cpu=False) as forced, _started() as tuned:
         for case in (Case(n, dtype) for dtype in dtypes for n in sizes):
             best, shipped = case.best_seconds(forced), statistics.median(case.settled(tuned))
             yield case.row("untuned", unaided, to_best=best, to_shipped=shipped)
@@ -189,10 +189,9 @@ def _await_helpers(folder: Path) -> None:
         print(f"The helper compiled for {units.seconds(seconds)} more.", flush=True)
 
 
-def _started(dtypes: Sequence[str], **options: Any) -> hetmm.Scheduler:
+def _started(**options: Any) -> hetmm.Scheduler:
     scheduler = hetmm.Scheduler([_gpu()], **options)
-    for dtype in dtypes:
-        session_of(scheduler).start(dtype)
+    scheduler.warm()
     return scheduler
 
 

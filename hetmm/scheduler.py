@@ -15,16 +15,17 @@ from numpy import matmul as numpy_matmul
 from hetmm.engines import hardware
 from hetmm.operands import arguments, arrays, delegation, frames
 from hetmm.operands.call import Call
-from hetmm.operands.delegation import plain_flops, plain_gemm
 from hetmm.operands.kept import Kept
+from hetmm.operands.plain import FLOPS_PER_TERM, plain_gemm, plain_volume
 from hetmm.planning.plan import Plan
-from hetmm.runtime.corrections import BRIEF_SECONDS
 from hetmm.runtime.options import PRECISIONS, Options, whole_number
-from hetmm.runtime.report import TOO_BRIEF, Report
+from hetmm.runtime.report import Report
 from hetmm.runtime.session import Session
 
 _VALID_PRECISIONS = (None, *PRECISIONS)
+_NO_GAIN = "NumPy ran it, since no kernel would gain on such operands."
 _PLAIN_SCALARS = (float, int)
+_FILLS_THE_RINGS = 8192  # a product of this size uses all of a card's pinned staging memory
 
 
 class Scheduler:
@@ -72,34 +73,36 @@ class Scheduler:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._session = Session(Options.checked(**given))
         if self._session.options.devices:
-            _ = self._session.inventory.devices  # a wrong index is an error now, not in mid-job
+            _ = self._session.devices  # a wrong index is an error now, not in mid-job
 
     def matmul(self, a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
         """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
         start, session = perf_counter(), self._session
-        rule = session.router.leaves_to_numpy
-        if (flops := plain_flops(a, b, out, rule)) and precision in _VALID_PRECISIONS:
-            result = numpy_matmul(a, b, out)
-        elif not flops and (signature := delegation.signature(a, b, out)):
-            return session.matmul(a, b, out, session.precision(precision), signature, start)
-        else:
-            precision = session.precision(precision)
-            out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
-            a = np.asarray(a) if type(a) in (list, tuple) else a
-            b = np.asarray(b) if type(b) in (list, tuple) else b
-            if frames.are_numeric(a, b, out):
-                left, right = frames.values(a, b)
-                return frames.labelled(self.matmul(left, right, out, precision=precision), a, b)
-            if not delegation.suits_numpy(a, b, out, rule):
-                call = Call(a, b, out, None, session.engines.empty, session.scratch_bytes)
-                session.perform(call, precision, start)
-                return out if out is not None else arguments.wrap(call.result, (a, b))
+        if (volume := plain_volume(a, b, out)) and precision in _VALID_PRECISIONS:
+            if volume < session.brief_volumes[a.dtype]:
+                choice, result = None, numpy_matmul(a, b, out)
+            else:
+                choice = session.choose_plain(a, b, precision := session.precision(precision))
+                if choice.long or not choice.as_given:
+                    return session.matmul(a, b, out, precision, choice, start)
+                with session.sparing_cores():
+                    result = numpy_matmul(a, b, out)
+            session.ran_on_numpy(choice, volume * FLOPS_PER_TERM[a.dtype], start)
+            return result
+        precision = session.precision(precision)
+        out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        a = arrays.dense(a) if type(a) in (list, tuple) else a
+        b = arrays.dense(b) if type(b) in (list, tuple) else b
+        if frames.are_numeric(a, b, out):
+            left, right = frames.values(a, b)
+            return frames.labelled(self.matmul(left, right, out, precision=precision), a, b)
+        if delegation.suits_numpy(a, b, out, session.unplanned_volume):
             result, flops = delegation.hand_over(a, b, out)
-        seconds = perf_counter() - start
-        session.recorder.last.call = seconds, flops, TOO_BRIEF
-        if seconds > BRIEF_SECONDS:
-            session.ran_on_numpy(a, b, flops, seconds)
-        return result
+            session.record((perf_counter() - start, flops, _NO_GAIN))
+            return result
+        call = Call(a, b, out, None, session.empty, session.scratch_bytes)
+        session.perform(call, precision, start)
+        return out if out is not None else arguments.wrap(call.result, (a, b))
 
     def gemm(
         self,
@@ -116,20 +119,21 @@ class Scheduler:
         With `beta=0`, `c` is never read; with `alpha=0`, neither are `a` and `b`.
         """
         start, session = perf_counter(), self._session
-        if not (
-            (flops := plain_flops(a, b, c, session.router.leaves_to_numpy))
-            and type(alpha) in _PLAIN_SCALARS
-            and type(beta) in _PLAIN_SCALARS
-            and precision in _VALID_PRECISIONS
-            and plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
-        ):
-            call = Call(a, b, c, (alpha, beta), scratch_bytes=session.scratch_bytes)
-            session.perform(call, session.precision(precision), start)
-            return c
-        seconds = perf_counter() - start
-        session.recorder.last.call = seconds, flops, TOO_BRIEF
-        if seconds > BRIEF_SECONDS:
-            session.ran_on_numpy(a, b, flops, seconds)
+        choice, plain = None, type(alpha) in _PLAIN_SCALARS and type(beta) in _PLAIN_SCALARS
+        if plain and (volume := plain_volume(a, b, c)) and precision in _VALID_PRECISIONS:
+            if volume < session.brief_volumes[a.dtype]:
+                done = plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
+            else:
+                scaled = (alpha, beta) != (1, 0)
+                choice = session.choose_plain(a, b, session.precision(precision), scaled)
+                with session.sparing_cores():
+                    done = choice.as_given and not choice.long
+                    done = done and plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
+            if done:
+                session.ran_on_numpy(choice, volume * FLOPS_PER_TERM[a.dtype], start)
+                return c
+        call = Call(a, b, c, (alpha, beta), scratch_bytes=session.scratch_bytes)
+        session.perform(call, session.precision(precision), start, choice)
         return c
 
     def plan(
@@ -148,25 +152,23 @@ class Scheduler:
     def keep(self, a: Any) -> Kept:
         """An operand whose blocks stay on the devices between calls, as far as memory allows.
 
-        So is its `.T`. Do not change `a` until you `release()` it.
+        So is its `.T`. `a` is read-only until you `release()` it.
         """
         if isinstance(a, Kept):
             raise ValueError("this operand is already kept")
         if delegation.overrides_numpy(a) and not arrays.is_pandas(a):
             raise TypeError(f"this {type(a).__name__} has its own product: keep numpy.asarray(a)")
-        matrix = arguments.Argument(a)
-        if len(matrix.shape) != 2:
-            raise ValueError(f"only a matrix can be kept, not shape {matrix.shape}")
-        return Kept(matrix.data, self.matmul, self._session.engines.tidy)
+        return Kept(a, self.matmul, self._session.tidy())
 
     @property
     def report(self) -> Report:
         """What this thread's last call did. It has no engines before the first."""
-        return self._session.recorder.report
+        return self._session.report
 
     def warm(self) -> None:
-        """Start the devices now and wait for them, rather than in the background when needed."""
-        self._session.start("float32")
+        """Make the devices ready for float32 and float64 now, rather than in the background."""
+        for dtype in "float32", "float64":
+            self._session.start(dtype, _FILLS_THE_RINGS)
 
     def close(self) -> None:
         """Let the devices and threads go. A later call would start them again."""
@@ -186,6 +188,9 @@ class Scheduler:
 
 _default: dict[None, Scheduler] = {}
 """A dict: `setdefault` settles a race between threads, with no lock for a fork to inherit."""
+
+on_configure: list[Callable[[], None]] = []
+"""Each is called when the default scheduler has been replaced."""
 
 
 def default_scheduler() -> Scheduler:
@@ -209,6 +214,8 @@ def configure(**options: Any) -> Scheduler:
     """Replace the default scheduler with `Scheduler(**options)`, and return that."""
     scheduler, old = Scheduler(**options), _default.get(None)
     _default[None] = scheduler
+    for watcher in on_configure:
+        watcher()
     if old:
         old.close()
     return scheduler
@@ -260,9 +267,9 @@ def empty(
     It outlives the scheduler. It is an ordinary array where there is no device with memory of its
     own, or the driver will not pin that much.
     """
-    devices = session_of(scheduler).inventory.devices
+    devices = session_of(scheduler).devices
     ordinary = np.empty(shape, dtype)  # checks the arguments, and touches no page
-    device = next(iter(devices.values()), None)
+    device = next(iter(devices), None)
     if device is None or device.shares_host_memory or hardware.forked:
         return ordinary
     if ordinary.dtype.kind not in "iufc" or not 0 < ordinary.nbytes <= device.max_buffer_bytes:

@@ -14,7 +14,7 @@ from support import launches, needed, whole_numbers
 
 import hetmm
 from hetmm.accel import dispatch, numpy_calls, slots
-from hetmm.runtime.engines import Engines
+from hetmm.runtime.copying import Copying
 
 A, B = whole_numbers((24, 16)), whole_numbers((16, 20), seed=1)
 STACK = whole_numbers((3, 24, 16), seed=2)
@@ -162,7 +162,8 @@ def test_floating_point_warnings_come_from_the_callers_line(x, y, words, size, f
 
 def test_a_result_is_searched_for_overflow_only_if_its_operands_allow_that(forced, monkeypatch):
     searched = []
-    monkeypatch.setattr(Engines, "is_finite", lambda _, c: searched.append(c.max()) or True)
+    monkeypatch.setattr("hetmm.runtime.session._WORTH_SCANNING_BYTES", 0)
+    monkeypatch.setattr(Copying, "largest", lambda _, c: searched.append(c.max()) or 1.0)
     with hetmm.accelerate(forced):
         for entry in 1e10, 2e17:
             np.full((2, 30, 4), entry, "float32") @ np.full((4, 30), entry, "float32")
@@ -209,9 +210,12 @@ def test_small_products_run_no_python():
     assert "call" not in events
 
 
-def test_what_belongs_on_blas_is_left_to_numpy_and_summed_up_by_line():
+def test_what_belongs_on_blas_is_left_to_numpy_and_summed_up_by_line(device):
     a = whole_numbers((300, 300))
-    with hetmm.Scheduler([], k0=1000) as scheduler, hetmm.accelerate(scheduler) as acceleration:
+    with (
+        hetmm.Scheduler([device], k0=1000) as scheduler,
+        hetmm.accelerate(scheduler) as acceleration,
+    ):
         for _ in range(3):
             np.tensordot(a, a + 1, 1)
         line = sys._getframe().f_lineno - 1
@@ -222,21 +226,32 @@ def test_what_belongs_on_blas_is_left_to_numpy_and_summed_up_by_line():
     assert "k0=1000" in reason
 
 
-def test_the_gates_learn_to_pass_brief_products_until_the_devices_change(monkeypatch):
+def test_the_gates_learn_to_pass_brief_products(monkeypatch):
     monkeypatch.setattr(dispatch, "perf_counter", lambda: 0.0)
     a, larger = whole_numbers((200, 200)), whole_numbers((201, 200))
     with hetmm.Scheduler([]) as scheduler, hetmm.accelerate(scheduler) as acceleration:
-        scheduler.matmul(whole_numbers((300, 300)), whole_numbers((300, 300)))  # settles the rule
         for _ in range(5):
             a @ a
         assert seen(acceleration)[0] < 3
         before = seen(acceleration)[0]
         a.astype("float16") @ a.astype("float16")
         assert seen(acceleration)[0] == before + 1
-        scheduler.close()
-        larger.astype(int) @ a.astype(int)
-        a @ a
-        assert seen(acceleration)[0] == before + 3
+        larger @ a
+        assert seen(acceleration)[0] == before + 2
+
+
+def test_the_default_scheduler_is_followed_when_it_is_replaced(device):
+    hetmm.configure(devices=[device], use_cpu=False)
+    with hetmm.accelerate() as acceleration:
+        A @ B
+        assert seen(acceleration) == (1, 1)
+        hetmm.configure(devices=[])
+        A @ B
+        whole_numbers((300, 300)) @ whole_numbers((300, 300))
+        assert seen(acceleration) == (2, 1)
+        hetmm.configure(devices=[device], use_cpu=False)
+        A @ B
+        assert seen(acceleration) == (3, 2)
 
 
 def test_hetmms_own_products_are_not_routed_again(forced):

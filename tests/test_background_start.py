@@ -1,5 +1,6 @@
-"""BLAS works while real devices start. They join it, and the process may fork or end meanwhile."""
+"""BLAS works while real devices start. The process may fork or end meanwhile."""
 
+import contextlib
 import dataclasses
 import threading
 
@@ -11,13 +12,13 @@ from support import assert_all_end, launches, wait_until, whole_numbers
 
 import hetmm
 from hetmm.engines import hardware, precompiling
-from hetmm.engines.opencl import engine
-from hetmm.engines.opencl.kernels import trials
+from hetmm.engines.opencl import engine, pinned
+from hetmm.engines.opencl.kernels import programs
 from hetmm.errors import EngineFault
+from hetmm.host import processor
 from hetmm.profiles import files
 from hetmm.profiles.schema import Rate
-from hetmm.runtime.corrections import Correction
-from hetmm.runtime.starting import Starter
+from hetmm.runtime import inventory, race, starting
 from hetmm.scheduler import session_of
 
 PATIENCE_SECONDS = 120
@@ -29,8 +30,9 @@ pytestmark = pytest.mark.filterwarnings("error::hetmm.DeviceWarning")
 @pytest.fixture
 def slow_host(device, monkeypatch):
     """A profile by which A @ B takes BLAS seconds and the device none, and that stays so."""
-    monkeypatch.setattr(Correction, "note", lambda *_: False)
-    monkeypatch.setattr(Starter, "has_cached_anything", lambda _: False)  # or it might wait
+    monkeypatch.setattr(inventory, "is_plainly_wrong", lambda _: False)
+    monkeypatch.setattr(race.Race, "observe", lambda *_: None)
+    monkeypatch.setattr(starting, "has_built_anything", lambda: False)  # or it might wait
     slow = (Rate(64, 1e8),)
     return dataclasses.replace(
         H200,
@@ -56,8 +58,8 @@ def gate(monkeypatch):
 
 
 def await_start(scheduler):
-    starter = session_of(scheduler).engines.starter
-    wait_until(lambda: not starter.busy, "the start does not end", PATIENCE_SECONDS)
+    roster = session_of(scheduler).roster
+    wait_until(lambda: not roster.is_starting, "the start does not end", PATIENCE_SECONDS)
 
 
 def test_blas_answers_while_the_device_starts(device, slow_host, gate):
@@ -73,52 +75,60 @@ def test_blas_answers_while_the_device_starts(device, slow_host, gate):
         assert hetmm.devices()[device].name in scheduler.report.reason
 
 
-def test_the_device_joins_the_running_product_and_beta_is_applied_once(device, slow_host, gate):
-    def progress(done, total):
-        told.append((done, total))
-        if not gate.is_set():
-            gate.set()
-            await_start(scheduler)
-
-    told, c = [], whole_numbers((600, 700), seed=2)
-    expected = A @ B + 2 * c
-    with hetmm.Scheduler([device], profile=slow_host, progress=progress) as scheduler:
-        np.testing.assert_array_equal(scheduler.gemm(A, B, c, beta=2.0), expected)
-        on_blas, on_device = scheduler.report.engines
-        assert on_device.launches
-        assert 0 < on_blas.flops == 2 * 600 * 700 * 500 - on_device.flops
-        assert "joined" in scheduler.report.reason
-    assert [done == total for done, total in told] == [False] * (len(told) - 1) + [True]
-
-
-def test_the_portable_kernel_works_while_a_faster_one_compiles(
-    device, slow_host, pretend, monkeypatch
-):
-    def checked(queue, name, real, *_, **__):
-        kernel = portable(queue, "portable", real)
-        if name != "portable":
-            reached.set()
-            assert compiled.wait(PATIENCE_SECONDS)
-        return kernel
-
-    portable, reached, compiled = trials.checked, threading.Event(), threading.Event()
-    pretend(device, kernels={"float32": ("mma-bf16x6", "portable")})
-    monkeypatch.setattr(trials, "checked", checked)
+def test_a_product_that_would_outlast_the_start_waits_for_it(device, slow_host, monkeypatch):
+    monkeypatch.setattr(starting, "_FIRST_COMPILE_SECONDS", 1.0)
     with hetmm.Scheduler([device], profile=slow_host) as scheduler:
-        scheduler.matmul(A, B)
-        assert reached.wait(PATIENCE_SECONDS)
-        try:
-            np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
-        finally:
-            compiled.set()
+        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
         assert launches(scheduler)
-        await_start(scheduler)
-        assert list(session_of(scheduler).engines.ready_kernels("float32").values()) == [
-            {"portable", "mma-bf16x6"}
-        ]
 
 
-def test_a_programs_product_that_no_device_could_join_stays_numpys(device, slow_host, gate):
+def test_a_second_type_starts_beside_the_first(device, slow_host):
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        for a, b in (A, B), (A.astype(float), B.astype(float)):
+            scheduler.matmul(a, b)
+            assert "starting" in scheduler.report.reason
+            await_start(scheduler)
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+            assert launches(scheduler)
+
+
+def test_after_warm_the_first_calls_build_and_pin_nothing(discrete, monkeypatch):
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        scheduler.warm()
+        monkeypatch.setattr(programs, "_kernel", lambda *_: pytest.fail("it made a kernel"))
+        monkeypatch.setattr(pinned, "allocate", lambda *_: pytest.fail("it pinned memory"))
+        for dtype in ["float32"] * 3 + ["float64"] * 3:
+            a, b = A[:90, :80].astype(dtype), B[:80, :70].astype(dtype)
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+            assert launches(scheduler)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_blas_leaves_a_core_to_the_start_only_during_each_call(
+    device, slow_host, gate, monkeypatch, hooked
+):
+    @contextlib.contextmanager
+    def held_to(threads):
+        try:
+            limits.append(threads)
+            yield
+        finally:
+            limits.append(None)
+
+    limits, huge = [], np.full((300, 300), 1e30, "float32")
+    monkeypatch.setattr(processor, "cores", lambda: 8)
+    monkeypatch.setattr(processor, "blas_held_to", held_to)
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler, contextlib.ExitStack() as stack:
+        multiply = np.matmul if hooked else scheduler.matmul
+        stack.enter_context(hetmm.accelerate(scheduler) if hooked else contextlib.nullcontext())
+        stack.callback(gate.set)
+        multiply(A, B)
+        with np.errstate(over="raise"), contextlib.suppress(FloatingPointError):
+            multiply(huge, huge)
+    assert limits == [7, None] * 2
+
+
+def test_a_programs_product_stays_numpys_while_the_device_starts(device, slow_host, gate):
     with (
         hetmm.Scheduler([device], profile=slow_host) as scheduler,
         hetmm.accelerate(scheduler) as acceleration,
@@ -145,6 +155,27 @@ def test_a_device_that_fails_to_start_is_told_of_by_the_next_call(device, slow_h
         assert "no chosen device works" in scheduler.report.reason
 
 
+@pytest.mark.parametrize("multiplies_again", [False, True])
+def test_a_start_that_fails_under_accelerate_gives_one_warning(
+    device, slow_host, monkeypatch, multiplies_again
+):
+    def broken(*_):
+        assert failing.wait(PATIENCE_SECONDS)
+        raise EngineFault("no context")
+
+    failing = threading.Event()
+    monkeypatch.setattr(engine.OpenCLEngine, "warm", broken)
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler:
+        acceleration = hetmm.accelerate(scheduler)
+        A @ B
+        failing.set()
+        await_start(scheduler)
+        with pytest.warns(hetmm.DeviceWarning, match="no context") as caught:
+            A @ B if multiplies_again else acceleration.stop()
+        acceleration.stop()
+    assert len(caught) == 1
+
+
 def test_ctrl_c_while_it_starts_leaves_the_start_to_finish(device, slow_host, gate):
     def progress(done, total):
         if not gate.is_set():
@@ -159,19 +190,21 @@ def test_ctrl_c_while_it_starts_leaves_the_start_to_finish(device, slow_host, ga
         assert launches(scheduler)
 
 
-@pytest.mark.parametrize("stage", ["_serve", "_start_kernel"])
+@pytest.mark.parametrize("stage", ["_serve", "_start"])
 def test_closing_stops_the_start_and_a_later_call_begins_it_again(
     device, slow_host, monkeypatch, stage
 ):
     def held_until_closed(starter, *arguments):
         if not reached.is_set():
+            roster = session_of(scheduler).roster
+            starts = roster.starts
             reached.set()
-            wait_until(lambda: starter._stopped, "closing does not stop the start")
+            wait_until(lambda: roster.starts is not starts, "closing does not stop the start")
         proceed(starter, *arguments)
 
     before, reached = set(threading.enumerate()), threading.Event()
-    proceed = getattr(Starter, stage)
-    monkeypatch.setattr(Starter, stage, held_until_closed)
+    proceed = getattr(starting.Starter, stage)
+    monkeypatch.setattr(starting.Starter, stage, held_until_closed)
     with hetmm.Scheduler([device], profile=slow_host) as scheduler:
         scheduler.matmul(A, B)
         assert reached.wait(PATIENCE_SECONDS)
@@ -190,7 +223,7 @@ def test_fork_and_exit_at_any_stage_of_a_start(device):
             import os, time
             from hetmm.runtime import routing
 
-            routing._LOOKING_SECONDS = 0
+            routing._START_SECONDS, routing._saving = 0, lambda *_: 1e-30
             os.environ["HETMM_DEVICES"] = "{device}"
             scheduler = hetmm.Scheduler(k1=10**6)
             launches(scheduler)
@@ -228,10 +261,10 @@ def test_a_child_starts_none_of_the_devices_that_its_parent_listed(device):
 
         def starts(name):
             assert (calls[name]() == 600).all()
-            engines = session_of(scheduler).engines
-            return engines.starter.busy or engines.starter.listed or bool(engines.started)
+            session = session_of(scheduler)
+            return bool(session.roster.starts or session.engines.started)
 
-        routing._LOOKING_SECONDS = routing.BRIEF_SECONDS = 0
+        routing._START_SECONDS, routing._saving = 0, lambda *_: 1e-30
         scheduler = hetmm.Scheduler([{device}], k1=10**6)
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
             started = [name for name in calls if pool.apply(starts, [name])]

@@ -19,7 +19,8 @@ from hetmm.planning.machine import Accelerator
 from hetmm.planning.shapes import Problem
 from hetmm.profiles import files, lookup
 from hetmm.profiles.kernels import KERNELS, PORTABLE
-from hetmm.profiles.schema import Profile, Rate
+from hetmm.profiles.rates import scaled
+from hetmm.profiles.schema import Profile, Rate, rate_at
 from hetmm.scheduler import session_of
 
 FAST, GUARDED, FLOAT32 = "mma-bf16x6", "mma-f16x3-guarded", np.dtype("float32")
@@ -166,6 +167,49 @@ def test_measured_rates_need_no_timing(bench):
     slow = dataclasses.replace(given.kernels[1], rates=(Rate(64, 1.0),))
     assert bench.start(lookup.with_measured(given, slow), FAST)[0] == 0
     assert bench.built == [0, FAST, 0]
+
+
+@pytest.mark.parametrize("error", [0.01, 0.3, 3, 100])
+def test_measured_rates_are_corrected_only_if_they_are_plainly_wrong(bench, error):
+    bench.speeds[FAST] = 2e12
+    _, true, _ = bench.start(bench.describe(FAST), FAST)
+    kernels = tuple(dataclasses.replace(x, rates=scaled(x.rates, error)) for x in true.kernels)
+    link = dataclasses.replace(true.link, call_seconds=true.link.call_seconds / error)
+    link = dataclasses.replace(link, upload_bytes_per_second=link.upload_bytes_per_second * error)
+    methods = Methods(bench.device, dataclasses.replace(true, kernels=kernels, link=link))
+    methods.verify("float32")
+    left = error if 0.1 < error < 10 else 1
+    tops = [x.rates[-1].flops_per_second for x in methods.profile.kernels]
+    assert tops == pytest.approx([1e12 * left, 2e12 * left])
+    assert methods.profile.link.call_seconds == pytest.approx(true.link.call_seconds / left)
+
+
+@pytest.mark.parametrize("error", [1e-4, 1e4])
+def test_a_scheduler_plans_by_what_it_finds_of_a_wrong_profile(device, monkeypatch, error):
+    monkeypatch.setattr(timers, "_BRIEF_SIZES", (64, 128))
+    with hetmm.Scheduler([device], use_cpu=False) as scheduler:
+        scheduler.matmul(A, B)
+        true = session_of(scheduler).plans.machine()
+    (card,), host = true.accelerators, true.host
+    kernels = tuple(
+        dataclasses.replace(x, rates=scaled(x.rates, error)) for x in card.profile.kernels
+    )
+    host = dataclasses.replace(host, float32_blas=scaled(host.float32_blas, error))
+    wrong = Profile("wrong", "", host, (dataclasses.replace(card.profile, kernels=kernels),))
+    monkeypatch.setattr("timeit.repeat", lambda *_, **__: [2 * 512**3 / blas_rate(true)])
+    with hetmm.Scheduler([device], use_cpu=False, profile=wrong) as scheduler:
+        np.testing.assert_array_equal(scheduler.matmul(A, B), A @ B)
+        assert launches(scheduler)
+        found = session_of(scheduler).plans.machine()
+    assert blas_rate(found) == pytest.approx(blas_rate(true))
+    ours, theirs = (
+        x.accelerators[0].kernels(Problem(9, 9, 9))[-1].rates[-1] for x in (found, true)
+    )
+    assert 0.1 < ours.flops_per_second / theirs.flops_per_second < 10
+
+
+def blas_rate(machine):
+    return rate_at(machine.host.float32_blas, 512)
 
 
 @pytest.mark.parametrize(

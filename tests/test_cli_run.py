@@ -11,7 +11,6 @@ from command_line import hetmm_command
 from processes import PATIENCE_SECONDS, ROOT
 
 import hetmm
-from hetmm.runtime import routing
 
 INTROSPECT = """
 import atexit, sys
@@ -131,8 +130,7 @@ def test_the_summary_outlives_the_programs_folder_and_stderr(python):
     assert "untidy.py:3" in errors
 
 
-def test_the_summary_is_plain_where_there_is_no_device(monkeypatch):
-    monkeypatch.setattr(routing, "_LOOKING_SECONDS", -1)
+def test_the_summary_is_plain_where_there_is_no_device():
     a = np.ones((300, 300), "int32")
     with hetmm.Scheduler([]) as scheduler, hetmm.accelerate(scheduler) as acceleration:
         assert "Small products" in acceleration.summary()

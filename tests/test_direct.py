@@ -1,4 +1,4 @@
-"""A repeated brief call takes the direct path, with its guard, its report and its recovery."""
+"""A brief call like an earlier one takes the direct path, with its guard, report and recovery."""
 
 import gc
 import sys
@@ -13,6 +13,7 @@ from routes import total
 from support import launches, whole_numbers
 
 import hetmm
+from hetmm.planning import tiling
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -47,7 +48,7 @@ def goes_direct(scheduler, *arguments):
 
 
 def prepare(scheduler, *arguments):
-    for _ in range(3):
+    for _ in range(2):  # one is enough, unless it frees a buffer
         scheduler.matmul(*arguments)
     assert goes_direct(scheduler, *arguments)
 
@@ -96,6 +97,42 @@ def test_each_call_has_its_own_data(each_link, sizes, left, right, recursion_poi
         assert goes_direct(scheduler, a, b, out)
     assert reports == reports[:1] * 4
     assert total(scheduler, "compute_seconds") > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("edges", [(4096,), (32, 16)], ids=["one tile", "several"])
+def test_every_shape_of_a_class_is_cheap_from_its_first_call(scheduler, monkeypatch, edges, dtype):
+    monkeypatch.setattr(tiling, "_EDGES", edges)
+    random, layouts = np.random.default_rng(0), list(LAYOUTS.values())
+    prepare(scheduler, *operands(40, 50, 60, dtype))
+    for seed in range(25):
+        m, n, k = random.integers(33, 65, 3).tolist()
+        a, b = (layouts[random.integers(3)](x) for x in operands(m, n, k, dtype, seed))
+        out = np.full((m, n), np.nan, dtype)
+        calls = python_calls(scheduler.matmul, a, b, out)
+        np.testing.assert_array_equal(out, a @ b)
+        assert not any("job.py" in name or "tiling.py" in name for name in calls)
+        assert calls.total() < 400 * (1 if len(edges) == 1 else 2)
+        assert total(scheduler, "flops") == 2 * m * n * k
+        assert total(scheduler, "bytes_to_device") == a.nbytes + b.nbytes
+        assert (launches(scheduler) > 1) == (len(edges) > 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_squares_of_a_class_send_each_block_once(scheduler, monkeypatch, layout):
+    monkeypatch.setattr(tiling, "_EDGES", (32,))
+    prepare(scheduler, *[operands()[0]] * 2)
+    for n in 33, 50, 64:
+        a = LAYOUTS[layout](whole_numbers((n, n), seed=n))
+        assert goes_direct(scheduler, a, a)
+        np.testing.assert_array_equal(scheduler.matmul(a, a), a @ a)
+
+
+def test_a_new_shape_that_stays_on_blas_is_a_look_up():
+    (a, b), scheduler = operands(1400, 1400, 1400), hetmm.Scheduler([])
+    scheduler.matmul(a, b)
+    assert python_calls(scheduler.matmul, a[:1390], b[:, :1380]).total() < 25
+    assert total(scheduler, "flops") == 2 * 1390 * 1380 * 1400
 
 
 def test_blocks_and_tiles_of_several_chunks(discrete, chunks_of, monkeypatch):
@@ -164,11 +201,10 @@ def test_a_fault_costs_at_most_one_warning(each_link, monkeypatch, step, status)
 
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 0), (2.0, 0.0), (1, 1), (-3, 0.5)])
-def test_a_small_gemm_is_numpys(alpha, beta, monkeypatch):
+def test_a_small_gemm_is_numpys(alpha, beta):
     (a, b), c = operands(8, 8, 8), whole_numbers((8, 8), seed=7)
     expected, scheduler = alpha * (a @ b) + beta * c, hetmm.Scheduler([])
     c[0, 0] += 0 if beta else np.nan
-    monkeypatch.setattr("hetmm.scheduler.BRIEF_SECONDS", np.inf)  # a slow call is learnt from
     calls = python_calls(lambda: scheduler.gemm(a, b, c, alpha=alpha, beta=beta))
     np.testing.assert_array_equal(c, expected)
     assert calls.total() < 10

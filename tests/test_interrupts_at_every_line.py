@@ -21,6 +21,8 @@ VISITS = (1, 4)
 PURE = ("hetmm.planning", "hetmm.profiles")
 """These make values, and share nothing that an interrupt could leave half changed."""
 
+ENGINES = tuple(f"hetmm.runtime.{x}" for x in ("engines", "turns", "copying", "roster", "starting"))
+
 WATCHED = {"progress": lambda done, total: None}
 """It keeps a product off the direct path."""
 
@@ -95,7 +97,7 @@ def threads(name):
 
 
 def sweep_products(scheduler, elsewhere, shape, out_dtype, modules="hetmm", calls_before=1):
-    """Of calls alike, the second prepares a direct call, and the third uses it."""
+    """Of calls alike, the first opens the direct path, and the second writes its commands."""
     m, n, k = shape
     a, b, sweep = whole_numbers((m, k), seed=1), whole_numbers((k, n), seed=2), Sweep(modules)
     expected, out = a @ b, np.empty((m, n), out_dtype)
@@ -123,7 +125,7 @@ def test_the_direct_path(each_link, elsewhere, out_dtype):
     assert not sweep.reached("engines.opencl.pipeline")
 
 
-def test_preparing_a_direct_call(discrete, elsewhere):
+def test_writing_a_shape_s_direct_commands(discrete, elsewhere):
     modules = "hetmm.engines.opencl.direct", "hetmm.engines.opencl.kernels.programs"
     with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
         sweep = sweep_products(scheduler, elsewhere, (200, 200, 8), "float32", modules)
@@ -150,7 +152,7 @@ def test_two_engines(discrete, elsewhere):
 
 def test_a_new_result_whose_pages_are_being_mapped(discrete, elsewhere):
     with hetmm.Scheduler([discrete], use_cpu=False, **WATCHED) as scheduler:
-        modules = "hetmm.runtime.engines", "hetmm.runtime.progress"
+        modules = *ENGINES, "hetmm.runtime.progress"
         sweep = sweep_products(scheduler, elsewhere, (1024, 1024, 1), None, modules)
     assert sweep.reached("runtime.progress")
 
@@ -188,7 +190,7 @@ def test_a_batch_is_finished_by_executing_it_again(discrete, elsewhere):
 
 def test_starting_and_closing(discrete, elsewhere, monkeypatch):
     monkeypatch.setattr(trials, "self_check", lambda *_: None)  # the caller only waits for it
-    modules = "hetmm.runtime.engines", "hetmm.runtime.inventory", "hetmm.host"
+    modules = *ENGINES, "hetmm.runtime.inventory", "hetmm.host"
     modules += tuple(
         f"hetmm.engines.{x}" for x in ("hardware", "opencl.engine", "opencl.discovery")
     )

@@ -22,7 +22,9 @@ def assert_holds(forced, kept, values):
     assert launches(forced)
 
 
-@pytest.mark.parametrize("view", [lambda a: a, np.transpose, np.flipud])
+@pytest.mark.parametrize(
+    "view", [lambda a: a, np.transpose, np.flipud, lambda a: a.view(np.matrix)]
+)
 def test_the_array_is_read_only_until_it_is_released(forced, view):
     a = A.copy()
     given = view(a)
@@ -60,7 +62,15 @@ def test_other_arrays_keep_their_flags():
     assert not fixed.flags.writeable
 
 
+def in_a_batch(scheduler, out):
+    batch = hetmm.Batch(scheduler)
+    batch.add(ONE, 9 * ONE, out)
+    batch.execute()
+
+
 WRITES = {
+    "batch": in_a_batch,
+    "batch on numpy": lambda _, out: in_a_batch(None, out),
     "numpy": lambda _, out: hetmm.matmul(ONE, 9 * ONE, out),
     "numpy's gemm": lambda _, out: hetmm.gemm(ONE, ONE, out, alpha=9.0),
     "numpy's other types": lambda _, out: hetmm.matmul([[1]], [[9]], out),
@@ -104,6 +114,24 @@ def test_hetmms_own_write_to_a_store_is_seen(forced, tmp_path):
             assert total(forced, "bytes_to_device") == X.nbytes + uploaded_bytes
         hetmm.matmul(A, A, zarr.open(path, mode="r+"))
         assert_holds(forced, kept, A @ A)
+
+
+@pytest.mark.parametrize("kind", ["list", "buffer", "table", "dataset"])
+def test_what_cannot_be_made_read_only_is_read_at_each_call(forced, kind, tmp_path):
+    with needed("h5py").File(tmp_path / "a.h5", "w") as file:
+        given = {
+            "list": A.tolist,
+            "buffer": lambda: memoryview(A.copy()),
+            "table": lambda: needed("pandas").DataFrame(A.copy()),
+            "dataset": lambda: file.create_dataset("a", data=A),
+        }[kind]()
+        with forced.keep(given) as kept:
+            assert_holds(forced, kept, A)
+            if kind == "list":
+                given[1][1] = 9
+            else:
+                getattr(given, "iloc", given)[1, 1] = 9
+            assert_holds(forced, kept, np.array(given))
 
 
 def test_a_wholesale_change_by_any_route_is_seen(forced):

@@ -251,6 +251,11 @@ def test_no_mask_is_dropped(masked):
     assert not c.any()
 
 
+def test_matmul_drops_no_mask_in_a_list():
+    with pytest.raises(TypeError, match="masked entries"):
+        hetmm.matmul(list(np.ma.masked_less(A, 0)), B)
+
+
 def test_no_result_is_written_beneath_a_mask():
     c = np.ma.masked_less(A @ B, 0)
     for beta in 0, 1:

@@ -1,52 +1,48 @@
 """Where a program's products run, as devices start and as times come in. No clock is read."""
 
+import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from virtual_program import GPU, H100, START_SECONDS, Program, cube, faster
+from virtual_program import (
+    FIRST_START_SECONDS,
+    GPU,
+    H100,
+    REAL,
+    SLOW_GPU,
+    START_SECONDS,
+    Program,
+    Truth,
+    believing,
+)
 
+from hetmm.planning import planner
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem, Side
-from hetmm.profiles.schema import Rate
-from hetmm.runtime.comparison import Comparison
-from hetmm.runtime.job import Prepared
-from hetmm.runtime.plans import ON_HOST
+from hetmm.runtime import routing
 
-(_CARD,) = H100.accelerators
-_CRAWLING = tuple(
-    replace(x, rates=(Rate(64, x.rates[-1].flops_per_second / 1e5),)) for x in _CARD.profile.kernels
-)
-SLOW_GPU = replace(
-    H100, accelerators=(replace(_CARD, profile=replace(_CARD.profile, kernels=_CRAWLING)),)
-)
-
-
-def times(program, problem, count):
-    return [program.multiply(problem) for _ in range(count)]
+FLOAT32 = np.dtype("float32")
 
 
 def test_one_modest_product_does_not_even_list_the_devices():
     program = Program()
-    program.multiply(cube(2048))
-    assert program.ran_on == (BLAS,)
-    assert not program.listed
-    assert not program.engines.starter.busy
+    program.multiply(2048)
+    assert (program.ran_on, program.listed, program.roster.starts) == (BLAS, False, {})
     assert "too brief to be worth starting" in program.reason
 
 
-def blas_seconds_before_a_start(problem):
+def seconds_before_a_start(*sizes):
     program = Program()
-    while not program.engines.starter.busy and program.now < 20:
-        program.multiply(problem)
+    while not program.roster.starts and program.now < 20:
+        program.multiply(*sizes, dtype="float64")
     return program.now
 
 
 def test_time_that_a_device_would_spend_copying_does_not_count_towards_its_start():
-    assert blas_seconds_before_a_start(cube(2048, "float64")) < 0.5
-    assert 0.5 < blas_seconds_before_a_start(Problem(500_000, 112, 112, "float64", 8)) < 5
-    assert blas_seconds_before_a_start(Problem(20_000, 1, 20_000, "float64", 8)) >= 20
+    assert 0.3 < seconds_before_a_start(2048) < 0.5
+    assert 0.8 < seconds_before_a_start(500_000, 150, 150) < 5
+    assert seconds_before_a_start(20_000, 4, 20_000) >= 20
 
 
 @pytest.mark.parametrize(
@@ -62,264 +58,162 @@ def test_each_matrix_is_copied_at_least_once(problem, expected):
     assert problem.least_bytes == expected
 
 
-def test_a_long_product_begins_on_blas_in_tiles_that_a_device_can_take_over():
-    program = Program()
-    route = program.router.route(cube(16384, "float64"))
-    blocking = route.prepared.plan.tiling.blockings[BLAS]
-    assert program.engines.starter.busy
-    assert route.version == program.engines.version
-    assert blocking.depth == 16384
-    assert 32 <= 16384**2 / blocking.shape.entries <= 72
+@pytest.mark.parametrize(
+    ("cached", "n", "engine"),
+    [(True, 8192, GPU), (True, 5500, BLAS), (False, 8192, BLAS), (False, 32768, GPU)],
+)
+def test_a_first_product_waits_for_the_gpu_only_if_it_ends_sooner_so(cached, n, engine):
+    program = Program(cached=cached)
+    seconds = program.multiply(n, dtype="float64")
+    assert program.ran_on == engine
+    assert seconds <= REAL.seconds(False, n, n, n, "float64")
+    assert program.roster.starts  # so the next is served well too
 
 
-def test_a_product_that_a_first_compile_would_outlast_is_not_cut_up_for_a_device():
-    program = Program()
-    route = program.router.route(cube(8192, "float64"))
-    assert program.engines.starter.busy
-    assert route.prepared.plan.tiling.blockings[BLAS].shape.entries == 8192**2
+def test_with_no_device_the_reason_says_so_and_brief_products_go_unseen():
+    program = Program(replace(H100, accelerators=()))
+    program.times(100, 2048)
+    assert "no GPU or accelerator" in program.reason
+    program.times(3, 1000)
+    assert 1000**3 < program.router.brief_volumes[FLOAT32] < 2048**3
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_with_no_device_a_long_product_is_not_cut_up_for_one(cached):
-    alone = replace(H100, accelerators=())
-    router, problem = Program(alone, alone, cached=cached).router, cube(16384, "float64")
-    assert router.route(problem).prepared is router.plans.get(problem, ON_HOST)
-
-
-def test_with_warm_caches_a_long_product_waits_for_a_measured_gpu():
-    program = Program(cached=True)
-    seconds = program.multiply(cube(8192, "float64"))
-    assert program.ran_on == (GPU,)
-    assert seconds < START_SECONDS + 0.2
-
-    program = Program(cached=True)
-    program.multiply(cube(5000, "float64"))
-    assert program.ran_on == (BLAS,)
-
-
-def test_the_briefest_product_that_starts_a_gpu_waits_for_one_that_starts_sooner():
-    link = replace(_CARD.profile.link, startup_seconds=0.3)
-    card = replace(_CARD, profile=replace(_CARD.profile, link=link))
-    program, problem = (
-        Program(replace(H100, accelerators=(card,)), cached=True),
-        cube(5400, "float64"),
-    )
-    assert 0.4 < program.router.plans.get(problem, ON_HOST).plan.predicted_seconds < 0.5
-    program.multiply(problem)
-    assert program.ran_on == (GPU,)
-
-
-def test_a_loop_moves_to_the_gpu_and_never_waits_for_it():
-    program = Program()
-    seconds = times(program, cube(4096), 50)
-    assert max(seconds) < 1.25 * seconds[0] < START_SECONDS
-    assert program.ran_on == (GPU,)
-    assert sum(seconds) < 50 * seconds[0] / 3
-
-
-def test_blas_is_not_probed_once_real_products_have_timed_it():
-    program = Program()
-    while not program.engines.starter.busy:
-        program.multiply(cube(2048))
-    assert len(program.plans) > 3
-    assert not program.probe_seconds
-
-
-@pytest.mark.parametrize(("believed", "probed"), [(H100, False), (faster(H100, blas=0.01), True)])
-def test_a_long_product_waits_for_a_probe_only_if_the_profile_is_hard_to_believe(believed, probed):
-    program = Program(believed)
-    program.router.route(cube(8192, "float64"))
-    assert program.engines.starter.busy
-    assert bool(program.probe_seconds) == probed
-
-
-def test_a_dear_first_probe_puts_off_the_next():
-    program = Program(true=SLOW_GPU)
-    while not program.probe_seconds:
-        program.multiply(cube(2048))
-    first, then = program.probe_seconds, program.now
-    while program.probe_seconds == first:
-        program.multiply(cube(2048))
-    assert program.now - then > 40 * first
+@pytest.mark.parametrize(("cached", "start"), [(True, START_SECONDS), (False, FIRST_START_SECONDS)])
+def test_a_loop_moves_to_the_gpu_and_never_waits_for_it(cached, start):
+    program = Program(cached=cached)
+    seconds = program.times(200, 4096)
+    assert max(seconds) == pytest.approx(seconds[0])
+    assert program.ran_on == GPU
+    assert sum(seconds) < 0.6 + start + 200 * program.best_seconds(4096)
 
 
 def test_products_too_brief_for_any_device_never_pay_for_listing_them():
     program = Program()
-    assert sum(times(program, cube(256), 6000)) > 0.5
+    assert sum(program.times(20_000, 256)) > 1
     assert not program.listed
-    assert not program.engines.starter.busy
-    assert program.router.leaves_to_numpy(256, 256, 256, np.dtype("float32"))
+    assert program.router.brief_volumes[FLOAT32] > 256**3
 
 
-@pytest.mark.parametrize("sizes", [(4096, 16, 4096), (8192, 1, 8192)])
-def test_what_blas_does_best_never_starts_the_gpu_and_ends_up_unplanned(sizes):
-    program = Program()
-    times(program, Problem(*sizes), 2000)
-    assert not program.engines.started
-    assert not program.engines.starter.busy
-    assert program.router.leaves_to_numpy(*sizes, np.dtype("float32"))
+def test_a_started_gpu_gets_no_product_that_is_too_brief_for_it():
+    program = Program().warm()
+    program.times(1000, 256)
+    assert not any(program.sides[5:])
+
+
+@pytest.mark.parametrize(("true", "most"), [(REAL, 0.5), (SLOW_GPU, 1.02)])
+def test_new_shapes_share_their_class_s_times_and_search(true, most, monkeypatch):
+    program, sizes, searches, plan = Program(true=true).warm(), random.Random(0), [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *given: searches.append(given) or plan(*given))
+    shapes = [[sizes.randrange(600, 1024) for _ in range(3)] for _ in range(20_000)]
+    late = [program.multiply(*shape) for shape in shapes][10_000:]
+    assert sum(late) < most * sum(true.seconds(False, *x, "float32") for x in shapes[10_000:])
+    assert len(searches) < 12
 
 
 @pytest.mark.parametrize("options", [{"deterministic": True}, {"use_cpu": False}, {"k0": 1000}])
 def test_options_bind_however_badly_the_device_does(options):
     program = Program(true=SLOW_GPU, **options)
-    for _ in range(20):
-        program.multiply(cube(2048))
-        assert program.ran_on == (GPU,)
-        assert next(iter(options)) in program.reason
-    assert len(set(program.plans)) == 1
-    assert not program.probe_seconds
+    program.times(20, 2048)
+    assert all(program.sides)
+    assert next(iter(options)) in program.reason
 
 
 def test_k0_binds_however_badly_blas_does():
-    program = Program(true=faster(H100, blas=0.01), k0=3000)
-    times(program, cube(2048), 20)
-    assert program.ran_on == (BLAS,)
-    assert not program.listed
+    program = Program(true=Truth(blas_flops_per_second=1e10), k0=3000)
+    program.times(20, 2048)
+    assert (any(program.sides), program.listed) == (False, False)
 
 
-WRONGS = [
-    dict.fromkeys(parts, factor)
-    for parts in (["blas"], ["kernels"], ["link"], ["kernels", "link"])
-    for factor in (0.01, 100)
-]
+def test_k1_binds_within_a_class_that_blas_leads():
+    program = Program(true=SLOW_GPU, k1=2100).warm()
+    program.times(20, 2099)
+    assert program.ran_on == BLAS
+    program.multiply(2100)
+    assert (program.ran_on, "k1=2100" in program.reason) == (GPU, True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("n", [768, 1024, 2048, 8192])
+@pytest.mark.parametrize("wrong", [{"blas": 100}, {"blas": 0.01}, {"kernels": 100}], ids=str)
+def test_times_overrule_a_wrong_profile_from_the_sixth_call(wrong, n, dtype):
+    program = Program(believing(**wrong)).warm()
+    seconds = program.times(30, n, dtype=dtype)
+    assert max(seconds[5:]) <= 1.15 * program.best_seconds(n, dtype)
+
+
+@pytest.mark.parametrize("n", [768, 2048, 8192])
 @pytest.mark.parametrize(
-    ("n", "dtype"),
-    [(512, "float32"), (512, "float64"), (1024, "float32"), (2048, "float32"), (8192, "float64")],
+    "true", [SLOW_GPU, Truth(link_bytes_per_second=1e8), Truth(call_seconds=1.0)]
 )
-@pytest.mark.parametrize("wrong", WRONGS, ids=str)
-def test_a_profile_that_is_wrong_a_hundredfold(wrong, n, dtype):
-    program, problem = Program(believed=faster(H100, **wrong)).warm(), cube(n, dtype)
-    assert max(times(program, problem, 30)[5:]) <= 1.1 * program.best_seconds(problem)
+def test_a_device_that_loses_gets_no_work(true, n):
+    program = Program(true=true).warm()
+    program.times(100, n)
+    assert not any(program.sides[3:])
 
 
-@pytest.mark.parametrize("n", [512, 2048, 8192])
-@pytest.mark.parametrize("truth", [{"kernels": 1e-3}, {"link": 0.01}, {"blas": 100}], ids=str)
-def test_a_device_that_loses_gets_no_work(truth, n):
-    program = Program(true=faster(H100, **truth)).warm()
-    assert sum(times(program, cube(n), 30)[5:]) <= 1.1 * 25 * program.best_seconds(cube(n))
-
-
-def test_a_device_that_the_profile_wrongs_is_started_all_the_same():
-    program = Program(believed=faster(H100, kernels=0.01, link=0.01))
-    assert times(program, cube(4096), 20)[-1] <= 1.1 * program.best_seconds(cube(4096))
-
-
-def test_beside_a_very_slow_gpu_no_call_is_lost_to_it():
-    program, problem = Program(true=faster(SLOW_GPU, blas=0.1)), cube(1536)
-    seconds, numpy_seconds = times(program, problem, 500), program.best_seconds(problem)
-    assert program.engines.started
-    assert max(seconds) < 3 * numpy_seconds
-    assert max(sum(seconds[i : i + 20]) for i in range(100)) < 1.1 * 20 * numpy_seconds
-    assert sum(seconds) < 1.02 * 500 * numpy_seconds
+def test_a_device_that_is_known_to_be_slow_is_not_even_tried():
+    program = Program(believing(kernels=1e-4), SLOW_GPU).warm()
+    program.times(1000, 1536)
+    assert not any(program.sides)
 
 
 def test_a_device_that_slows_is_dropped_and_one_that_recovers_is_taken_back():
-    program, problem = Program().warm(), cube(4096)
-    times(program, problem, 10)
-    program.true = SLOW_GPU
-    assert max(times(program, problem, 100)[5:]) < 3 * program.best_seconds(problem)
-    assert program.ran_on == (BLAS,)
-    program.true = H100
-    times(program, problem, 400)
-    assert program.ran_on == (GPU,)
+    program = Program().warm()
+    program.times(10, 4096)
+    program.true = Truth(kernel_flops_per_second=4e11)
+    program.times(100, 4096)
+    assert not any(program.sides[13:])
+    program.true = REAL
+    program.times(1500, 4096)
+    assert sum(program.sides[-100:]) > 95
 
 
-def test_of_two_devices_the_one_that_loses_is_left_out_and_tried_again():
-    (first,) = H100.accelerators
-    pair = faster(replace(H100, accelerators=(first, replace(first, name="second"))), kernels=0.02)
-    program = Program(pair, faster(pair, kernels=0.01, only="second"), use_cpu=False)
-    times(program, cube(8192), 6)
-    assert program.ran_on == (GPU,)
-    program.true = pair
-    times(program, cube(8192), 100)
-    assert set(program.ran_on) == {GPU, "second"}
+def test_a_device_that_fails_leaves_every_race():
+    program = Program().warm()
+    program.times(10, 4096)
+    program.roster.note_failed(GPU, "it burned")
+    program.multiply(4096)
+    assert (program.ran_on, program.reason) == (BLAS, routing.NO_DEVICE)
 
 
-@pytest.mark.parametrize("n", [512, 1024, 4096])
+@pytest.mark.parametrize("n", [1024, 4096])
 @pytest.mark.parametrize("odd", [0, 1, 2, 7])
 def test_one_odd_timing_changes_nothing(n, odd):
-    steady, shaken = Program().warm(), Program().warm()
+    program = Program().warm()
     for call in range(12):
-        steady.multiply(cube(n))
-        shaken.multiply(cube(n), slowed=1000 if call == odd else 1)
-        assert shaken.ran_on == steady.ran_on
-    assert len(set(shaken.plans)) == len(set(steady.plans))
+        program.multiply(n, slowed=15 if call == odd else 1)
+    assert all(program.sides)
 
 
-@pytest.mark.parametrize("host", [0.5, 1, 1.5])
-@pytest.mark.parametrize("n", [512, 2048, 8192])
-def test_noise_and_an_unlike_host_cause_no_new_plan(host, n):
-    program = Program(true=faster(H100, blas=host), noise=0.3).warm()
-    times(program, cube(n), 1)
-    version = program.engines.version
-    seconds = times(program, cube(n), 1000)
-    assert program.engines.version == version
-    assert program.plans.count(program.plans[0]) > 0.99 * len(program.plans)
-    assert sum(seconds) < 1.2 * 1000 * program.best_seconds(cube(n))
+@pytest.mark.parametrize("blas", [6e11, 1.2e12, 2e12])
+@pytest.mark.parametrize("n", [768, 2048, 8192])
+def test_noise_and_trials_cost_little(blas, n):
+    program = Program(true=Truth(blas), noise=0.3).warm()
+    assert sum(program.times(3000, n)) < 1.03 * 1.15 * 3000 * program.best_seconds(n)
 
 
-@pytest.mark.parametrize(("host", "winner"), [(2.9, BLAS), (1, GPU)])
-def test_a_close_call_is_settled_by_a_trial(host, winner):
-    program, reasons = Program(true=faster(H100, blas=host, link=0.45)).warm(), []
-    while program.now < 1.5:
-        program.multiply(cube(768))
-        reasons.append(program.reason)
-    assert not any("trial" in reason for reason in reasons[:100])  # it would slow the next calls
-    assert program.ran_on == (winner,)
-    assert [reason.startswith("It was a trial of BLAS") for reason in reasons].count(True) == 2
+def test_a_close_race_goes_to_numpy():
+    on_blas = REAL.seconds(False, 768, 768, 768, "float32")
+    program = Program(true=Truth(link_bytes_per_second=1e14, call_seconds=0.9 * on_blas)).warm()
+    program.times(5000, 768)
+    assert sum(program.sides) < 0.015 * 5000
+
+
+def test_a_device_that_the_profile_wrongs_a_little_is_tried_at_once():
+    program = Program(believing(kernels=0.012), Truth(6e11)).warm()
+    reasons = [program.multiply(1024) and program.reason for _ in range(12)]
+    assert program.sides[:2] == [False, False]
+    assert reasons[2].startswith(f"It was a trial of {GPU}, against a measured")
+    assert all(program.sides[2:])
     assert reasons[-1].count("a measured") == 2
 
 
-def test_a_device_that_lost_to_blass_spinning_threads_gets_a_longer_trial():
-    program, last_on_blas = Program(true=faster(H100, blas=1.5)).warm(), 0.0
-    while program.now < 20:
-        router, problem = program.router, cube(640)
-        on_numpy = router.leaves_to_numpy(640, 640, 640, np.dtype("float32"))
-        on_gpu = not on_numpy and router.route(problem).prepared.plan.engines == (GPU,)
-        program.multiply(problem, slowed=3 if on_gpu and program.now < last_on_blas + 0.1 else 1)
-        last_on_blas = last_on_blas if on_gpu else program.now
-        if program.now > 3 and program.now > last_on_blas + 1:
-            break
-    assert program.ran_on == (GPU,)
-    assert program.now < 20
+def test_another_operation_has_times_and_first_guesses_of_its_own():
+    class Sluggish(routing.Operation):
+        def seconds(self, plan):
+            return plan.predicted_seconds * (1 if plan.engines == (BLAS,) else 1000)
 
-
-def test_devices_that_won_by_a_lucky_trial_soon_give_the_work_back():
-    plans = [Prepared(SimpleNamespace(predicted_seconds=x)) for x in (4e-4, 5e-4)]
-    comparison, on_devices, sides = Comparison(*plans, favourite=False), [3e-4] * 3, []
-    for _ in range(100):
-        sides.append(side := comparison.on_devices)
-        comparison.took(side, (on_devices or [6e-4]).pop() if side else 4.7e-4)
-    assert 3 < sum(sides) < 12
-    assert not sides[-1]
-
-
-@pytest.mark.parametrize("favourite", [False, True])
-@pytest.mark.parametrize(("settled", "winner"), [(2.7e-4, True), (5.8e-4, False)])
-def test_devices_are_not_judged_by_their_first_direct_call(favourite, settled, winner):
-    plans = [Prepared(SimpleNamespace(predicted_seconds=x)) for x in (4e-4, 4e-4)]
-    comparison, first, sides = Comparison(*plans, favourite), [5.8e-4, 2e-3, 3e-3], []
-    for _ in range(30):
-        sides.append(side := comparison.on_devices)
-        comparison.took(side, (first or [settled]).pop() if side else 5.2e-4)
-    assert set(sides[6 - winner :]) == {winner}
-
-
-def test_small_calls_that_wait_for_a_busy_host_do_not_condemn_large_ones():
-    program = Program(believed=replace(H100, accelerators=()))
-    before = program.router.route(cube(4096)).prepared
-    for _ in range(5):
-        program.multiply(cube(256), slowed=200)
-    assert program.router.route(cube(4096)).prepared is before
-
-
-def test_the_plan_follows_a_profile_that_the_engine_has_measured():
-    program = Program(use_cpu=False).warm()
-    guess = program.router.route(cube(4096)).prepared.plan.predicted_seconds
-    engine = program.engines.started[GPU]
-    engine.profile = SLOW_GPU.accelerators[0].profile
-    program.engines.note_ready(engine, "float32", "portable")
-    assert program.router.route(cube(4096)).prepared.plan.predicted_seconds > 100 * guess
+    program, sizes = Program().warm(), (2048, 2048, 2048, 1)
+    program.times(10, 2048)
+    assert program.ran_on == GPU
+    assert not program.router.choose(Sluggish(routing.product().like), FLOAT32, sizes).on_devices

@@ -1,191 +1,136 @@
 """Plays a program's products through the real router, on a machine that exists only as rates.
 
-The router is told one machine, and times come from the cost model of another: the true one.
+The router is told the shipped H100's profile, or a wrong one. Times come from `Truth`, which has
+none of the planner's formulas.
 """
 
 import random
-from dataclasses import replace
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from machines import machine
 
 import hetmm
-from hetmm.engines.protocol import MULTIPLY, Meter
-from hetmm.planning import cost, planner
 from hetmm.planning.machine import BLAS
-from hetmm.planning.shapes import Problem
 from hetmm.profiles import files
-from hetmm.profiles.schema import Rate, rate_at
-from hetmm.runtime.corrections import BRIEF_SECONDS
-from hetmm.runtime.engines import Engines
-from hetmm.runtime.report import TOO_BRIEF
-from hetmm.runtime.routing import Router
+from hetmm.profiles.rates import scaled
+from hetmm.runtime import routing
+from hetmm.runtime.plans import Plans
+from hetmm.runtime.roster import Roster
+from hetmm.runtime.starting import kind_of
 from hetmm.scheduler import session_of
 
 _H100 = files.find("nvidia-h100")
 H100 = machine(*_H100.devices, on=_H100.host, blas_accumulates=True)
 GPU = H100.accelerators[0].name
-START_SECONDS = 0.6
+START_SECONDS, FIRST_START_SECONDS = 0.6, 12.0
 
 
-def cube(n, dtype="float32"):
-    return Problem(n, n, n, dtype, np.dtype(dtype).itemsize)
+@dataclass(frozen=True)
+class Truth:
+    """As measured beside an H100, in float32. float64 takes twice as long."""
+
+    blas_flops_per_second: float = 1.2e12
+    kernel_flops_per_second: float = 1.2e14
+    link_bytes_per_second: float = 5e10
+    call_seconds: float = 1.3e-4
+
+    def seconds(self, on_devices, m, n, k, dtype):
+        size = np.dtype(dtype).itemsize
+        flops, size_bytes = m * n * k * size / 2, (m * k + k * n + m * n) * size
+        if not on_devices:
+            return 3e-5 + max(flops / self.blas_flops_per_second, size_bytes / 1e11)
+        copying = size_bytes / self.link_bytes_per_second
+        return self.call_seconds + max(copying, flops / self.kernel_flops_per_second)
 
 
-def faster(given, blas=1, kernels=1, link=1, only=None):
-    """The machine with parts of it so many times faster. `only` names one device."""
+REAL = Truth()
+SLOW_GPU = Truth(kernel_flops_per_second=1e10)
 
-    def scaled(rates, factor):
-        return tuple(Rate(x.size, x.flops_per_second * factor) for x in rates)
 
-    def device(each):
-        old = each.profile.link
-        new = replace(
-            old,
-            upload_bytes_per_second=old.upload_bytes_per_second * link,
-            download_bytes_per_second=old.download_bytes_per_second * link,
-            call_seconds=old.call_seconds / link,
-            launch_seconds=old.launch_seconds / link,
-        )
-        rows = tuple(replace(x, rates=scaled(x.rates, kernels)) for x in each.profile.kernels)
-        return replace(each, profile=replace(each.profile, link=new, kernels=rows))
-
-    host = given.host
+def believing(blas=1, kernels=1):
+    """The H100's profile, with parts of it so many times faster."""
+    host, (card,) = H100.host, H100.accelerators
     single, double = scaled(host.float32_blas, blas), scaled(host.float64_blas, blas)
-    devices = tuple(device(x) if only in (None, x.name) else x for x in given.accelerators)
+    rows = tuple(replace(x, rates=scaled(x.rates, kernels)) for x in card.profile.kernels)
+    card = replace(card, profile=replace(card.profile, kernels=rows))
     host = replace(host, float32_blas=single, float64_blas=double)
-    return replace(given, host=host, accelerators=devices)
+    return replace(H100, host=host, accelerators=(card,))
 
 
 class Program:
-    def __init__(self, believed=H100, true=H100, noise=0.0, cached=False, **options):
+    """It stands in for the router's inventory and its starter."""
+
+    def __init__(self, believed=H100, true=REAL, noise=0.0, cached=True, **options):
         """Each time is longer by a random part of `noise`."""
-        self.true, self.now, self.listed = true, 0.0, False
-        self.cached = cached
-        self.plans, self.reason, self.probe_seconds = [], None, 0.0
-        self._noise, self._random = noise, random.Random(0)
+        self.true, self.now, self.listed, self.sides = true, 0.0, False, []
+        self._noise, self._random, self._due, self._used = noise, random.Random(0), {}, set()
+        self._start_seconds = START_SECONDS if cached else FIRST_START_SECONDS
         rules = {x: options[x] for x in ("use_cpu", "k0", "k1") if x in options}
         self._believed = replace(believed, **rules)
         self.host_only = replace(self._believed, accelerators=())
-        self.estimated_host = faster(true, blas=0.7).host
         self.devices = {each.name: None for each in believed.accelerators}
-        self.engines = _Engines(self)
-        self.engines.starter = _Starter(self)
-        given = session_of(hetmm.Scheduler(**options)).options
-        self.router = Router(given, self, self.engines, self._probe)
+        self.roster, given = Roster(), session_of(hetmm.Scheduler(**options)).options
+        self.router = routing.Router(given, Plans(given, self, self.roster), self)
+
+    def warm(self):
+        self.router.waits = True
+        for dtype in "float32", "float64":
+            self._make_ready(dtype)
+        return self
+
+    def multiply(self, m, n=None, k=None, dtype="float32", slowed=1.0):
+        """As `Scheduler.matmul` goes about it. Returns the seconds, with any wait for a start."""
+        start, sizes, dtype = self.now, (m, n or m, k or m), np.dtype(dtype)
+        for problem in [x for x, due in self._due.items() if due <= self.now]:
+            del self._due[problem]
+            self.roster.starts[kind_of(problem)] = False
+            self._make_ready(problem.dtype)
+        choice = None
+        if np.prod(sizes) >= self.router.brief_volumes[dtype]:
+            choice = self.router.choose(routing.product(), dtype, (*sizes, 1))
+        side = bool(choice and choice.on_devices)
+        seconds = self.true.seconds(side, *sizes, dtype)
+        if side and (kind := (dtype, *(x.bit_length() for x in sizes))) not in self._used:
+            self._used.add(kind)
+            seconds += 0.01  # to search for a tiling, and to allocate
+        self.now += seconds * slowed * (1 + self._noise * self._random.random())
+        if choice:
+            self.router.observe(choice, self.now - start)
+        self.sides.append(side)
+        self.ran_on, self.reason = GPU if side else BLAS, str(choice)
+        return self.now - start
+
+    def times(self, count, *sizes, **options):
+        return [self.multiply(*sizes, **options) for _ in range(count)]
+
+    def best_seconds(self, n, dtype="float32"):
+        return min(self.true.seconds(side, n, n, n, dtype) for side in (False, True))
 
     @property
     def machine(self):
         self.listed = True
         return self._believed
 
-    def warm(self):
-        self.router.wait_for_devices()
-        for dtype in "float32", "float64":
-            self.engines.make_ready(dtype)
-        return self
+    def least_seconds(self):
+        return 0.0 if self._start_seconds == START_SECONDS else self._start_seconds
 
-    def multiply(self, problem, slowed=1.0):
-        """As `Scheduler.matmul` goes about it. Returns the seconds, with those of any probes."""
-        self.engines.starter.catch_up()
-        start, shape = self.now, (problem.m, problem.n, problem.k, np.dtype(problem.dtype))
-        if self.router.leaves_to_numpy(*shape):
-            self.plans.append(None)
-            _, seconds = self._run(
-                planner.plan(replace(self.true, accelerators=()), problem), slowed
-            )
-            self.ran_on, self.reason = (BLAS,), TOO_BRIEF
-            if seconds > BRIEF_SECONDS:
-                self.reason = str(self.router.ran_on_numpy(*shape, seconds))
-        else:
-            route = self.router.route(problem)
-            self.plans.append(route.prepared)
-            self.ran_on, self.reason = route.prepared.plan.engines, str(route.reason)
-            self.router.ran(route, *self._run(route.prepared.plan, slowed))
-        return self.now - start
+    def seconds(self, plan):
+        return self._start_seconds
 
-    def best_seconds(self, problem):
-        """The better of BLAS and the devices, planned with the true rates."""
-        sides = replace(self.true, accelerators=()), replace(self.true, use_cpu=False)
-        return min(planner.plan(side, problem).predicted_seconds for side in sides)
+    def wait_for(self, plan):
+        if plan.engines != (BLAS,):
+            self.now += self._start_seconds
+            self._make_ready(plan.problem.dtype)
 
-    def _probe(self, prepared):
-        plan = prepared.plan
-        meters, seconds = self._run(replace(plan, tiling=replace(plan.tiling, direct=False)))
-        self.probe_seconds += seconds
-        return meters, seconds
+    def begin(self, problem):
+        if kind_of(problem) not in self.roster.starts:
+            self.roster.starts[kind_of(problem)] = True
+            self._due[problem] = self.now + self._start_seconds
+            self.roster.changed()
 
-    def _run(self, plan, slowed=1.0):
-        """Each engine keeps its planned share, so nothing here hides a bad plan."""
-        problem, tiling, host = plan.problem, plan.tiling, self.true.host
-        slowed *= 1 + self._noise * self._random.random()
-        meters, costs = [], []
-        for name, blocking in tiling.blockings.items():
-            part = tiling.speeds[name] / sum(tiling.speeds.values())
-            meters.append(meter := Meter(name, "virtual", tracing=False))
-            meter.flops = int(problem.flops * part)
-            if name == BLAS:
-                beside = cost.beside_devices(host, problem, blocking, part)
-                costs.append(cost.on_blas(host, problem, blocking) if part == 1 else beside)
-                meter.seconds[MULTIPLY] = costs[-1].seconds * slowed
-                continue
-            device = next(each for each in self.true.accelerators if each.name == name)
-            share = cost.Share.of(problem, tiling.shape, part, tiling.parts)
-            costs.append(cost.on_device(host, problem, device, blocking, share, tiling.direct))
-            kernel = next(each for each in device.kernels(problem) if each.name == blocking.kernel)
-            rate = rate_at(kernel.rates, tiling.shape.entries**0.5)
-            meter.seconds[MULTIPLY] = meter.flops / rate * slowed
-            meter.bytes_to_device = (problem.m + problem.n) * problem.k * problem.itemsize * part
-            meter.bytes_from_device = problem.m * problem.n * problem.itemsize * part
-        seconds = cost.together(host, costs) * slowed
-        self.now += seconds
-        return meters, seconds
-
-
-class _Engines(Engines):
-    def warm(self, plan):
-        cold = plan.engines != (BLAS,) and not self.ready_kernels(plan.problem.dtype)
-        if cold:
-            self.inventory.now += START_SECONDS
-            self.make_ready(plan.problem.dtype)
-        return cold
-
-    def make_ready(self, dtype):
-        for device in self.inventory.machine.accelerators:
-            engine = SimpleNamespace(name=device.name, profile=device.profile)
-            self.started[device.name] = engine
+    def _make_ready(self, dtype):
+        self.roster.changed()
+        for device in self.machine.accelerators:
             for kernel in device.profile.kernels:
-                self.note_ready(engine, dtype, kernel.name)
-
-
-class _Starter:
-    def __init__(self, program):
-        self.listed, self._program, self._due, self._asked = False, program, {}, set()
-
-    @property
-    def busy(self):
-        return bool(self._due)
-
-    def has_cached_anything(self):
-        return self._program.cached
-
-    def is_cached(self, *_):
-        return self._program.cached
-
-    def was_asked(self, problem):
-        return (problem and problem.dtype) in self._asked
-
-    def start(self, engines, problem):
-        dtype = problem and problem.dtype
-        if dtype not in self._asked and not engines.ready_kernels(dtype):
-            self._due[dtype] = self._program.now + START_SECONDS
-        self._asked.add(dtype)
-
-    def catch_up(self):
-        for dtype in [x for x, due in self._due.items() if due <= self._program.now]:
-            del self._due[dtype]
-            self.listed = bool(self._program.machine)
-            if dtype:
-                self._program.engines.make_ready(dtype)
-            self._program.engines.changed()
+                self.roster.note_ready(device.name, dtype, kernel.name)

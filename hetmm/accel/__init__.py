@@ -10,27 +10,31 @@ from __future__ import annotations
 
 import atexit
 import os
+import weakref
 from types import TracebackType
 
 from hetmm.accel import dispatch, hooks
-from hetmm.runtime.session import Session
-from hetmm.scheduler import Scheduler, session_of
+from hetmm.scheduler import Scheduler, on_configure, session_of
 
 _running: list[dispatch.Dispatcher] = []
+_following: weakref.WeakSet[dispatch.Dispatcher] = weakref.WeakSet()
+"""Those that were given no scheduler, and so use whichever is the default."""
 
 
 class Acceleration:
     """What `accelerate` returns. As a context manager, it stops on leaving."""
 
-    def __init__(self, session: Session) -> None:
-        self._dispatcher, self._no_device = dispatch.Dispatcher(session), False
+    def __init__(self, scheduler: Scheduler | None) -> None:
+        self._dispatcher = dispatch.Dispatcher(session_of(scheduler))
+        if scheduler is None:
+            _following.add(self._dispatcher)
         try:
             with hooks.lock:
                 _running.append(self._dispatcher)
                 hooks.install()
                 _serve_latest()
-            atexit.unregister(_stand_down)
-            atexit.register(_stand_down)  # anew, to come before the session closes its engines
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)  # anew, to come before the session closes its engines
         except BaseException:
             self.stop()
             raise
@@ -44,16 +48,12 @@ class Acceleration:
             _serve_latest()
             if not _running:
                 hooks.remove()
-        self._no_device |= self._found_no_device()  # which the scheduler forgets as it closes
+        self._dispatcher.session.tell_news()
 
     def summary(self) -> str:
         """For each calling line: the shapes, where they ran and why, and the time they took."""
-        text = self._dispatcher.summary.text(self._no_device or self._found_no_device())
+        text = self._dispatcher.summary.text(self._dispatcher.session.found_no_device)
         return "\n".join((text, *hooks.left.values()))
-
-    def _found_no_device(self) -> bool:
-        session = self._dispatcher.session
-        return session.engines.starter.listed and not session.inventory.devices
 
     def __enter__(self) -> Acceleration:
         return self
@@ -70,7 +70,8 @@ class Acceleration:
 def accelerate(scheduler: Scheduler | None = None) -> Acceleration:
     """From now on, NumPy's and SciPy's own products go through that scheduler, on every thread.
 
-    If several are in force, the latest gets the products.
+    With none, they go through the default one, also after `configure` has replaced it. If several
+    accelerations are in force, the latest gets the products.
 
     >>> import numpy as np
     >>> with accelerate() as acceleration:
@@ -78,17 +79,33 @@ def accelerate(scheduler: Scheduler | None = None) -> Acceleration:
     >>> acceleration.summary()[:19]
     'hetmm saw 1 product'
     """
-    return Acceleration(session_of(scheduler))
+    return Acceleration(scheduler)
 
 
 def _serve_latest() -> None:
     dispatch.serve(_running[-1] if _running else None)
 
 
+def _follow_the_default() -> None:
+    with hooks.lock:
+        for dispatcher in _running:
+            if dispatcher in _following:
+                dispatcher.session = session_of(None)
+        _serve_latest()
+
+
 def _stand_down() -> None:
     """In a forked child, and at exit, every gate passes everything."""
     _running.clear()
     _serve_latest()
+
+
+def _at_exit() -> None:
+    """A start may have failed after the program's last product."""
+    sessions = [dispatcher.session for dispatcher in _running]
+    _stand_down()
+    for session in sessions:
+        session.tell_news()
 
 
 _notebook: list[Acceleration] = []
@@ -103,5 +120,6 @@ def unload_ipython_extension(_shell: object) -> None:
         _notebook.pop().stop()
 
 
+on_configure.append(_follow_the_default)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stand_down)

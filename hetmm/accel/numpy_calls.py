@@ -114,7 +114,7 @@ def _offer(
     overwrites = out is not None and (np.may_share_memory(out, a) or np.may_share_memory(out, b))
 
     def raising_flags(c: np.ndarray) -> Callable[[], object]:
-        return partial(function, *_witnesses(a, b, c))
+        return partial(function, *_flag_raisers(a, b, c)) if _is_heeded() else tuple
 
     outcome = dispatcher.offer(
         a,
@@ -123,7 +123,7 @@ def _offer(
         calling_site(a, b),
         uses_blas=uses_blas,
         apart=overwrites,
-        if_not_finite=raising_flags if _is_heeded() else None,
+        if_not_finite=raising_flags,
     )
     if outcome is None or (c := outcome.result) is None:
         return outcome
@@ -137,7 +137,7 @@ def _is_heeded() -> bool:
     return state["over"] != "ignore" or state["invalid"] != "ignore"
 
 
-def _witnesses(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _flag_raisers(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two vectors whose product sets the floating-point flags that `c = a @ b` would have.
 
     NumPy multiplies them, and so warns, raises or calls back in its own way.

@@ -13,14 +13,16 @@ import numpy as np
 from hetmm.batch import grouping, queued
 from hetmm.batch.queued import Queued
 from hetmm.engines.protocol import MULTIPLY
+from hetmm.operands import leases
 from hetmm.operands.arguments import summed_in
 from hetmm.operands.call import Call
+from hetmm.operands.plain import TINY_VOLUME
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
 from hetmm.profiles.kernels import KERNELS
 from hetmm.runtime.options import whole_number
 from hetmm.runtime.plans import Restriction
-from hetmm.runtime.report import Recording
+from hetmm.runtime.report import TOO_BRIEF, Recording
 from hetmm.runtime.session import Session
 from hetmm.scheduler import Scheduler, session_of
 
@@ -57,8 +59,7 @@ class Batch:
         self._begun: tuple[Queued, Call] | None = None
         self._precision = None
         if kernel not in (None, "blas"):
-            devices = session.router.plans.machine().accelerators
-            offered = sorted({each.name for device in devices for each in device.profile.kernels})
+            offered = sorted(session.kernels())
             if kernel not in offered:
                 known = "no chosen device has" if kernel in tuple(KERNELS) else "there is no"
                 raise ValueError(f"{known} kernel {kernel!r}: choose from {['blas', *offered]}")
@@ -78,7 +79,7 @@ class Batch:
         session, done = session_of(self._scheduler), set[int]()
         label, start = f"a batch of {len(self._queue)}", time.perf_counter()
         try:
-            with Recording(session.recorder, label, start) as recording:
+            with session.recording(label, start) as recording:
                 for wave in grouping.waves(self._queue):
                     self._run(wave, session, recording, done)
             self.clear()
@@ -104,8 +105,7 @@ class Batch:
                 problems.append(
                     Problem(m, n, k, dtype.name, dtype.itemsize, math.prod(batch), precision)
                 )
-        plans = (session.router.plans.get(x, self._only).plan for x in problems if x.flops)
-        return float(sum(plan.predicted_seconds for plan in plans))
+        return float(sum(session.predicted_seconds(x, self._only) for x in problems if x.flops))
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -126,10 +126,10 @@ class Batch:
         """No product of a wave reads what another writes, so a group may be run again."""
         precision, planned = session.precision(self._precision), []
         for group in grouping.groups(wave):
+            for each in group.products if leases.keepers else ():
+                leases.will_write(each.out)
             problem = group.problem(precision)
-            if reason := session.router.each_to_numpy(problem, self._only):
-                recording.explain(reason, problem.flops)
-                _by_numpy(group.products, problem, session, recording)
+            if self._by_numpy(group.products, problem, session, recording):
                 done.update(map(id, group.products))
             else:
                 planned.append((group, problem))
@@ -143,15 +143,22 @@ class Batch:
                 call.perform(multiply, precision)
                 done.add(id(each))
 
-
-def _by_numpy(
-    products: Sequence[Queued], problem: Problem, session: Session, recording: Recording
-) -> None:
-    """NumPy needs no stack, so nothing is gathered."""
-    start, meter = time.perf_counter(), recording.meter(BLAS, "blas")
-    with np.errstate(all="ignore"):
-        for each in products:
-            np.matmul(each.a, each.b, each.out, dtype=summed_in(each.dtype))
-    meter.spent(MULTIPLY, start)
-    meter.flops += problem.flops
-    session.router.ran_each_on_numpy(problem, time.perf_counter() - start)
+    def _by_numpy(
+        self, products: Sequence[Queued], problem: Problem, session: Session, recording: Recording
+    ) -> bool:
+        """False if they need a plan. NumPy takes them one by one, so nothing is gathered."""
+        start, choice, volume = time.perf_counter(), None, problem.flops // problem.flops_per_term
+        if self._only.kernel or volume >= min(TINY_VOLUME, session.unplanned_volume):
+            choice = session.choose_product(problem, self._only)
+            if choice.long or not choice.as_given:
+                return False
+        recording.explain(choice or TOO_BRIEF, problem.flops)
+        with np.errstate(all="ignore"):
+            for each in products:
+                np.matmul(each.a, each.b, each.out, dtype=summed_in(each.dtype))
+        meter = recording.meter(BLAS, "blas")
+        meter.spent(MULTIPLY, start)
+        meter.flops += problem.flops
+        if choice:
+            session.observe(choice, time.perf_counter() - start)
+        return True

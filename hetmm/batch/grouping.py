@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hetmm.batch.queued import Queued
-from hetmm.operands.arguments import narrow_name, summed_in
+from hetmm.operands.arguments import Argument, narrow_name, summed_in
 from hetmm.operands.call import Product
+from hetmm.operands.maps import Mapping, mapping_of
 from hetmm.operands.overlap import files_mapped_twice
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import ListStack
@@ -94,12 +95,7 @@ def _waves_in_memory(products: Sequence[Queued]) -> list[list[Queued]]:
     So do all the views of a file that is mapped twice.
     """
     spans = np.array([footing[:2] for each in products for footing in each.footings], np.uint64)
-    mapped = {
-        3 * index + role: mapping
-        for index, each in enumerate(products)
-        for role, mapping in enumerate(each.mappings)
-        if mapping is not None
-    }
+    mapped = _mappings(products)
     files = enumerate(files_mapped_twice(mapped.values()), _PAST_ALL_ADDRESSES)
     homes = {key: home for home, keys in files for key in keys}
     for row, mapping in mapped.items():
@@ -121,6 +117,14 @@ def _waves_in_memory(products: Sequence[Queued]) -> list[list[Queued]]:
         for place in (a, b, out):
             used[place] = max(used[place], wave + 1)
     return result
+
+
+def _mappings(products: Sequence[Queued]) -> dict[int, Mapping]:
+    """By the place among all `a`, `b` and `out`. None matters unless a result is in a file."""
+    if not any(mapping_of(each.out) for each in products):
+        return {}
+    arrays = (Argument(x).data for each in products for x in (each.a, each.b, each.out))
+    return {row: mapping for row, array in enumerate(arrays) if (mapping := mapping_of(array))}
 
 
 def groups(wave: Sequence[Queued]) -> list[Group]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from hetmm.operands import arguments, delegation, frames
 from hetmm.operands.arguments import Argument
+from hetmm.operands.maps import borrower, span
 from hetmm.operands.overlap import may_overlap
-from hetmm.operands.storage import Mapping, mapping_of
 
 
 class Footing(NamedTuple):
@@ -32,8 +32,6 @@ class Queued(NamedTuple):
     dtype: np.dtype
     kind: Hashable | None
     """Products of one kind can form a stack. None for one that needs all of `matmul`'s rules."""
-    mappings: tuple[Mapping | None, ...]
-    """The maps of files behind the three, or nothing if there are none."""
 
 
 def checked(a: Any, b: Any, out: Any) -> Queued:
@@ -48,21 +46,16 @@ def checked(a: Any, b: Any, out: Any) -> Queued:
     shape, dtype, regular = _rules(left.shape, left.dtype, right.shape, right.dtype, *given)
     out = np.empty(shape, dtype) if out is None else out
     if not (type(left) is type(right) is np.ndarray and isinstance(out, np.ndarray)):
-        return Queued(a, b, out, (), dtype, None, ())
+        return Queued(a, b, out, (), dtype, None)
     first, second, result = footings = _footing(left), _footing(right), _footing(out)
 
     mirrored = first.start == second.start and first.strides == second.strides[::-1]
     overwrites = any(x.start < result.stop and result.start < x.stop for x in (first, second))
-    mappings: tuple[Mapping | None, ...] = ()
-    if not (left.base is right.base is out.base is None):
-        mappings = mapping_of(left), mapping_of(right), mapping_of(out)
-        if mappings[2] is not None:
-            overwrites = overwrites or may_overlap(out, left) or may_overlap(out, right)
-        elif mappings[0] is mappings[1] is None:
-            mappings = ()
+    if not (overwrites or borrower(out) is None):
+        overwrites = may_overlap(out, left) or may_overlap(out, right)
     stacks = regular and a is left and b is right and not (mirrored or overwrites)
     kind = (a.shape, b.shape, a.dtype, b.dtype) if stacks else None
-    return Queued(a, b, out, footings, dtype, kind, mappings)
+    return Queued(a, b, out, footings, dtype, kind)
 
 
 def _operand(value: Any) -> tuple[Any, Any]:
@@ -93,10 +86,5 @@ def _rules(
 
 
 def _footing(array: np.ndarray) -> Footing:
-    start = array.ctypes.data
-    stop = start + array.nbytes
-    if not array.flags.forc:
-        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        stop = start + array.itemsize + sum(reach for reach in reaches if reach > 0)
-        start += sum(reach for reach in reaches if reach < 0)
-    return Footing(start, stop, array.shape, array.strides)
+    addresses = span(array)
+    return Footing(addresses.start, addresses.stop, array.shape, array.strides)

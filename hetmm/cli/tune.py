@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = scheduler_options(arguments)
     path = arguments.output or files.user_folder() / "default.json"
     _check_writable(path)
-    devices = list(session_of(hetmm.Scheduler(**options)).inventory.devices.values())
+    devices = session_of(hetmm.Scheduler(**options)).devices
     profile = _measure(path.stem, devices, arguments.seconds)
 
     options |= {"devices": [device.index for device in devices], "profile": profile}

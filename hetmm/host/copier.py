@@ -79,7 +79,8 @@ class Helpers:
         header[table.HELPERS], header[table.ENGINES] = count, engines
         header[table.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         header[table.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
-        header[table.YIELD], header[table.PATIENCE] = _yield_address(), _POLLS_BEFORE_SLEEP
+        header[table.YIELD], self._header = _yield_address(), header.data
+        self.stay_awake(True)
         self.staging: dict[str, Any] = {}
         """What they pack into for several engines at once, by the engines' kind of pinning."""
         self._engines = engines
@@ -92,6 +93,10 @@ class Helpers:
     def background(self) -> Channel:
         """For what may wait until the helpers are idle."""
         return Channel(self, 2 * self._engines)
+
+    def stay_awake(self, in_call: bool) -> None:
+        """One that polls for work keeps a core from BLAS, so between calls they all sleep."""
+        self._header[table.PATIENCE] = _POLLS_BEFORE_SLEEP if in_call else 0
 
     def close(self) -> None:
         """Call it when every channel is settled, and again if it is interrupted."""

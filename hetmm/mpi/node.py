@@ -70,7 +70,7 @@ def confined(session: Session, allotment: Allotment) -> Iterator[None]:
 
     An allotment made among more processes stands, as a smaller communicator hides some of them.
     """
-    earlier = session.inventory.allotment
+    earlier = session.allotment
     if earlier and earlier.processes >= allotment.processes:
         allotment = earlier
     elif allotment.processes > 1:

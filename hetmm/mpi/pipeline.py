@@ -26,7 +26,6 @@ from hetmm.planning.shapes import as_slice
 from hetmm.runtime.progress import Callback
 from hetmm.runtime.report import EngineReport, Report
 from hetmm.runtime.session import Session
-from hetmm.runtime.trace import Trace
 from hetmm.scheduler import Scheduler, checked_scheduler, session_of
 
 _renamed: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -98,7 +97,7 @@ def _sum(
 def _trace_by_rank(session: Session) -> None:
     """From now on, rank 3 of the world writes `run.rank3.json` in place of `run.json`."""
     if (path := session.options.trace) and session not in _renamed:
-        session.recorder.trace = Trace(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
+        session.trace_to(path.with_stem(f"{path.stem}.rank{MPI.COMM_WORLD.rank}"))
         _renamed.add(session)
 
 
@@ -110,9 +109,8 @@ def _record(session: Session, reports: Sequence[Report], prefetcher: Meter, star
         for engine in report.engines:
             by_name[engine.name].append(engine)
     reason = reports[-1].reason if reports else "This rank had nothing to multiply."
-    session.recorder.last.call = Report(stop - start, tuple(map(_summed, by_name.values())), reason)
-    if session.recorder.trace:
-        session.recorder.trace.add("distributed product", start, stop, [prefetcher])
+    session.record(Report(stop - start, tuple(map(_summed, by_name.values())), reason))
+    session.add_to_trace("distributed product", start, stop, prefetcher)
 
 
 def _summed(parts: Sequence[EngineReport]) -> EngineReport:

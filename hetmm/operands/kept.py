@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.operands.leases import Keeper
-from hetmm.operands.leases import Lease as Lease
+from hetmm.operands.leases import Keeper, Lease
 
 
 class Kept:

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetmm.operands.maps import Mapping as Mapping
-from hetmm.operands.maps import inode_of, span
-from hetmm.operands.maps import mapping_of as mapping_of
+from hetmm.operands.maps import inode_of, mapping_of, span
 
 _VIEW_DEPTH = 4  # references from a view to its data: say an object, its dict, a list, a wrapper
 _VIRTUAL_DEPTH = 8

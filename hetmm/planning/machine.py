@@ -74,8 +74,8 @@ class Machine:
     winograd: int | str = 0
     blas_accumulates: bool = False
     """BLAS can add a product to C at no cost, so a tile may take k in short steps."""
-    blas_call_seconds: float | None = None
-    """The longest call of BLAS, if it must be shorter than Ctrl-C needs."""
+    needs_device: bool = False
+    """BLAS may have a share, but gets the whole product only if no device can do it."""
 
     @property
     def pinned(self) -> frozenset[str]:

@@ -105,12 +105,14 @@ def _strategy(engines: tuple[str, ...]) -> str:
 
 def _totals(plan: Plan) -> Iterator[str]:
     problem, tiling = plan.problem, plan.tiling
-    rate = units.flops(problem.flops / tiling.seconds)
+    rate = units.flops(problem.flops / plan.predicted_seconds)
     yield f"Product    {_box(problem.m, problem.n, problem.k)} (m × n × k), {problem.dtype}"
-    yield f"Predicted  {units.seconds(tiling.seconds)} for {units.flops(problem.flops)}: {rate}/s"
+    seconds = units.seconds(plan.predicted_seconds)
+    yield f"Predicted  {seconds} for {units.flops(problem.flops)}: {rate}/s"
     yield f"Profile    {plan.machine.profile_name}"
     shape = tiling.shape
-    yield f"Leaves     {plan.cuts[-1].count}, in tiles of up to {shape.rows} × {shape.columns}"
+    rows, columns = min(shape.rows, problem.m), min(shape.columns, problem.n)
+    yield f"Leaves     {plan.cuts[-1].count}, in tiles of up to {rows} × {columns}"
     if tiling.parts > 1:
         yield f"Sums       k is split into {tiling.parts} parts"
     for index, (name, blocking) in enumerate(tiling.blockings.items()):

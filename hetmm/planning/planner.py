@@ -142,7 +142,7 @@ class _Search:
                 best = better(best, self._price(count), _WORTH_ANOTHER_DEVICE)
             if machine.use_cpu and machine.k0 is None and self._cpu_might_help(best):
                 best = better(best, self._price(len(best.speeds), True), _WORTH_THE_CPU)
-        if machine.use_cpu and machine.k0 is None:
+        if machine.use_cpu and machine.k0 is None and not machine.needs_device:
             best = better(self._only(0, with_blas=True), best, _WORTH_A_DEVICE)
         return best
 

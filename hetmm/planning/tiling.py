@@ -212,8 +212,7 @@ def _parts(problem: Problem, machine: Machine, engines: int) -> int:
 def _blas_terms(problem: Problem, machine: Machine) -> float:
     """The multiply-adds in the longest step. Winograd's recursion makes many calls of one."""
     rate = cost.blas_rate(machine.host, problem, math.inf)
-    seconds = machine.blas_call_seconds or _LONGEST_BLAS_CALL_SECONDS
-    return 8**problem.levels * seconds * rate / problem.flops_per_term
+    return 8**problem.levels * _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
 
 
 def _fit_blas(

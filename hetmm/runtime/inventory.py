@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import timeit
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hetmm.engines import hardware
 from hetmm.errors import warn_caller
@@ -22,8 +26,11 @@ from hetmm.planning.machine import (
 from hetmm.profiles import files, lookup
 from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import PORTABLE
-from hetmm.profiles.schema import Device, DeviceProfile, HostProfile, Profile
+from hetmm.profiles.rates import is_plainly_wrong, scaled
+from hetmm.profiles.schema import Device, DeviceProfile, HostProfile, Profile, rate_at
 from hetmm.runtime.options import Options
+
+_TIMED_SIZE = 512  # enough for all of BLAS's threads, and over in a millisecond or two
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Inventory:
         )
         if named and named.host:
             host, source = replace(named.host, cores=min(named.host.cores, cores)), named.name
+        host = host if options.deterministic else _verified(host)
         pinning = named or next((each for each in self._trusted if each.name == source), None)
         rules: dict[str, Any] = {
             name: getattr(pinning, name, None) if given is None else given
@@ -67,11 +75,10 @@ class Inventory:
         rules["blas_accumulates"] = cblas.available()
         return Machine(source, host, (), min(limit or most, most), **rules)
 
-    @functools.cached_property
-    def estimated_host(self) -> HostProfile:
-        """From the processor's description alone."""
-        cores, threads = processor.cores(), processor.blas_threads()
-        return lookup.host_profile((), "", cores, threads, processor.vector_bytes())[0]
+    @property
+    def listed(self) -> bool:
+        """Whether `devices` would answer at once."""
+        return "devices" in vars(self) or (self.allotment or self._options).devices == ()
 
     @functools.cached_property
     def devices(self) -> dict[str, Device]:
@@ -135,6 +142,20 @@ class Inventory:
         pinning = "" if profile.shares_host_memory else pinning_of(platform, index)
         engine = Accelerator(name, profile, memory_bytes, pinning)
         return engine if self._options.tensor_cores else engine.with_kernels(PORTABLE)
+
+
+def _verified(host: HostProfile) -> HostProfile:
+    """The profile itself, unless its rates are unlikely for this processor, and prove wrong."""
+    cores, threads = processor.cores(), processor.blas_threads()
+    likely = lookup.host_profile((), "", cores, threads, processor.vector_bytes())[0]
+    for dtype in "float32", "float64":
+        given, expected = (getattr(x, f"{dtype}_blas") for x in (host, likely))
+        rate, a = rate_at(given, _TIMED_SIZE), np.broadcast_to(np.ones(1, dtype), [_TIMED_SIZE] * 2)
+        if is_plainly_wrong(rate / rate_at(expected, _TIMED_SIZE)):
+            seconds = min(timeit.repeat(partial(np.matmul, a.copy(), a.copy()), number=1))
+            if is_plainly_wrong(factor := 2 * _TIMED_SIZE**3 / seconds / rate):
+                host = replace(host, **{f"{dtype}_blas": scaled(given, factor)})  # type: ignore[arg-type]
+    return host
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hetmm.engines.blas import engine as blas
 from hetmm.engines.protocol import Stopped, Work
 from hetmm.errors import DeviceError, EngineFault, OutOfMemory
 from hetmm.host import processor
-from hetmm.host.threads import Pending, uninterrupted
+from hetmm.host.threads import Pending
 from hetmm.operands.call import Product
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import Matrix
@@ -26,12 +26,10 @@ from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane
 from hetmm.runtime.balancing import Balancer
+from hetmm.runtime.engines import Engines
 from hetmm.runtime.progress import Progress
 from hetmm.runtime.report import Recording
 from hetmm.runtime.work import LaneWork, SharedWork
-
-if TYPE_CHECKING:
-    from hetmm.runtime.engines import Engines
 
 _OUT_OF_MEMORY_RETRIES = 6
 _WIND_DOWN_SECONDS = 0.3  # for an engine to let go of the operands; one that is compiling cannot
@@ -42,8 +40,9 @@ class Prepared:
     """A plan, and what running it has worked out that would be the same next time."""
 
     plan: Plan
+    of_class: bool = False
+    """Whether every product of its class of size takes the same tiling."""
     lanes: tuple[Lane, ...] | None = None
-    runs: int = 0
 
 
 class Job:
@@ -70,17 +69,6 @@ class Job:
         self._retries: list[str] = []
         self._faults: list[str] = []
         self._declined = False
-        self.superseded: Callable[[], bool] | None = None
-        """For one product. Once it is true, `run` returns with what is still to do in `left`."""
-        self.left: list[list[Tile]] = []
-
-    @property
-    def went_to_plan(self) -> bool:
-        return self._as_planned
-
-    def change_plan(self, prepared: Prepared) -> None:
-        """The next `run` does what is left by this plan."""
-        self._planned, self._machine = [(self._products[0], prepared)], prepared.plan.machine
 
     @property
     def in_callers_code(self) -> bool:
@@ -91,16 +79,14 @@ class Job:
     def run(self, engines: Engines) -> None:
         try:
             self._engines = engines
-            for device in self._machine.accelerators if engines.dismissed else ():
-                if device.name in engines.dismissed:  # while this job awaited its turn
+            for device in self._machine.accelerators if engines.roster.failed else ():
+                if device.name in engines.roster.failed:  # while this job awaited its turn
                     self._do_without(device.name)
-            if self.left or self.superseded:
-                self._run_until_superseded(self._planned[0][1].plan)
-            elif len(self._planned) == 1:
+            if len(self._planned) == 1:
                 self._run_one(*self._planned[0])
             else:
                 self._run_together()
-            if self._progress and not self.left:
+            if self._progress:
                 self._progress.finish()
         except BaseException:
             self.cancel()
@@ -144,17 +130,6 @@ class Job:
                 total = sums.sum(axis=0, dtype=sums.dtype)
             product.sink.pour(problem.whole, Matrix(total))
 
-    def _run_until_superseded(self, plan: Plan) -> None:
-        regions, self.left = self.left or list(tasks.regions(plan)), []
-        for boxes in regions:
-            if not (self.superseded and self.superseded()) and self._as_planned:
-                boxes = self._attempt(tasks.lanes(plan, boxes))
-            if boxes and self.superseded and self.superseded() and self._as_planned:
-                self.left.append(boxes)
-            elif boxes:
-                self.superseded = None
-                self._complete(boxes)
-
     def _run_together(self) -> None:
         boxes = [x.problem.whole._replace(part=i) for i, x in enumerate(self._products)]
         if self._as_planned:
@@ -188,8 +163,6 @@ class Job:
             works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
             works[-1].job = works[0].job
             runs.append(engine.run if engine else blas.run if alone else self._blas_beside())
-        for work in works if self.superseded else ():
-            work.superseded, work.fixed = self.superseded, False
         if kind is SharedWork:
             self._share(works)
         self._works = works
@@ -198,19 +171,17 @@ class Job:
 
         fresh = self._products[0].fresh
         if fresh is not None and not (alone and engine is None):
-            engines.map_pages(fresh)
-        if alone and engine is None and self.superseded:
-            faults = [uninterrupted(self._run_lane, self._blas_while_starting(), works[0])]
-        elif alone and (engine is None or engine.is_warm(works[0])):
+            engines.copying.map_pages(fresh)
+        if alone and (engine is None or engine.is_warm(works[0])):
             faults = [self._run_lane(runs[0], works[0])]
         else:
             for run, work in zip(runs, works, strict=True):
-                self._runs.append(engines.submit(work.lane.engine, self._run_lane, run, work))
+                self._runs.append(engines.turns.submit(work.lane.engine, self._run_lane, run, work))
             faults = [run.result() for run in self._runs]
             self._runs = []
         if self.cancelled:
             raise SystemExit  # the interpreter is exiting, so this daemon thread ends quietly
-        if alone and not (faults[0] or works[0].declined or self.superseded):
+        if alone and not (faults[0] or works[0].declined):
             return []
         for work, fault in zip(works, faults, strict=True):
             self._learn(work, fault)
@@ -240,11 +211,15 @@ class Job:
         return None
 
     def _blas_beside(self) -> Callable[[Work], None]:
-        return _blas_elsewhere(max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES)))
+        """What runs BLAS on another thread: on its share of the cores, within this one's limit."""
+        share = max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES))
+        limit = min(share, processor.blas_limit())
 
-    def _blas_while_starting(self) -> Callable[[Work], None]:
-        """BLAS's threads wait for one another, so all would slow for one that shared its core."""
-        return _blas_elsewhere(max(2, self._machine.host.cores - 1))
+        def run(work: Work) -> None:
+            with processor.blas_held_to(limit):
+                blas.run(work)
+
+        return run
 
     def _learn(self, work: LaneWork, fault: EngineFault | None) -> None:
         """Change the machine to plan for, given how one of its engines fared."""
@@ -268,17 +243,6 @@ class Job:
         )
         left = tuple(each for each in devices if each.memory_bytes)
         self._machine, self._as_planned = replace(self._machine, accelerators=left), False
-
-
-def _blas_elsewhere(threads: int) -> Callable[[Work], None]:
-    """What runs BLAS on another thread, within `threads` and within this thread's own limit."""
-    limit = min(threads, processor.blas_limit())
-
-    def run(work: Work) -> None:
-        with processor.blas_held_to(limit):
-            blas.run(work)
-
-    return run
 
 
 def _memory_to_retry_with(work: LaneWork) -> int:

@@ -143,6 +143,11 @@ class Options:
     def checked(cls, **given: Any) -> Options:
         return cls(**{name: _CHECKS[name](value, name) for name, value in given.items()})
 
+    def given(self, threshold: str) -> int | None:
+        """`k0`, `k1` or `recursion_point`: the option, or else the named profile's."""
+        option = getattr(self, threshold)
+        return getattr(self.profile, threshold, None) if option is None else option
+
     def limit_for(self, index: int) -> int | None:
         limit = self.memory_limit
         return limit.get(index) if isinstance(limit, Mapping) else limit

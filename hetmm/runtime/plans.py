@@ -2,147 +2,116 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hetmm.engines import hardware
-from hetmm.engines.protocol import Meter
 from hetmm.errors import DeviceError
-from hetmm.planning import planner
+from hetmm.planning import classes, planner
 from hetmm.planning.machine import BLAS, Accelerator, Machine
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem
 from hetmm.profiles.kernels import PORTABLE
-from hetmm.runtime.corrections import Corrections
-from hetmm.runtime.engines import Engines
 from hetmm.runtime.inventory import Inventory
 from hetmm.runtime.job import Prepared
 from hetmm.runtime.options import Options
+from hetmm.runtime.roster import Roster
 
-MOST_REMEMBERED = 256
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
-_JOINABLE_TILE_SECONDS = 0.4  # BLAS is a fifth slower on tiles of a third of that
+_MOST_REMEMBERED = 256
 
 
 class Restriction(NamedTuple):
-    """Narrows the choice for one product."""
+    """Narrows the engines that a plan may use."""
 
     kernel: str | None = None
     """A kernel's name, or `"blas"`."""
     device: str | None = None
     ready: bool = False
-    """Only the devices and kernels that have nothing left to start or to compile."""
-    use_cpu: bool = True
-    joinable: bool = False
-    """BLAS finishes a tile every so often, so that a device can take over."""
+    """Only the devices that have nothing left to start or to compile. BLAS may only help them."""
 
 
-ANY, ON_HOST = Restriction(), Restriction("blas")
+ANY, ON_HOST, ON_DEVICES = Restriction(), Restriction("blas"), Restriction(ready=True)
 
 
 class Plans:
-    def __init__(self, options: Options, inventory: Inventory, engines: Engines) -> None:
-        self._options, self._inventory, self._engines = options, inventory, engines
-        self._corrections = Corrections()
-        self._prepared: dict[tuple[Problem, Restriction], tuple[int, Prepared]] = {}
+    def __init__(self, options: Options, inventory: Inventory, roster: Roster) -> None:
+        self._options, self.inventory, self.roster = options, inventory, roster
+        self._version = 0
+        self._prepared: dict[tuple[Problem, Restriction], Prepared] = {}
+        self._classes: dict[tuple[Problem, Restriction], Plan] = {}
 
     def get(self, problem: Problem, only: Restriction = ANY) -> Prepared:
-        """If planning again changes only the predictions, what was prepared is kept."""
-        version, key = self._engines.version, (problem, only)
-        planned_at, prepared = self._prepared.get(key, (None, None))
-        if prepared and planned_at == version:
+        """A brief product on one device takes the plan of its class, which is searched for once."""
+        if self._version != (version := self.roster.version):
+            self._prepared, self._classes, self._version = {}, {}, version
+        cache, of_classes, key = self._prepared, self._classes, (problem, only)
+        if prepared := cache.get(key):
             return prepared
-        if only.kernel != "blas" and not (self._options.use_cpu or self.machine().accelerators):
-            raise DeviceError(f"use_cpu is False, but {self._why_no_engine()}")
-        plan = planner.plan(self.corrected(problem, only), problem)
-        if prepared and _runs_alike(prepared.plan, plan):
-            prepared.plan = plan
-        else:
-            prepared = Prepared(plan)
-        if len(self._prepared) >= MOST_REMEMBERED:
-            self.forget()
-        self._prepared[key] = version, prepared
-        return prepared
+        if only.kernel != "blas":
+            largest = classes.largest_of(problem), only
+            plan = of_classes.get(largest) or _remember(of_classes, largest, self._search(*largest))
+            if classes.serves_its_class(plan):
+                return _remember(cache, key, Prepared(classes.fitted(plan, problem), of_class=True))
+            if largest == key:
+                return _remember(cache, key, Prepared(plan))
+        return _remember(cache, key, Prepared(self._search(*key)))
 
-    def corrected(self, problem: Problem, only: Restriction = ANY) -> Machine:
-        """The machine, with the rates that it has shown on problems like this."""
-        machine = self.machine(only)
-        if only.ready:
-            ready = self._engines.ready_kernels(problem.result_dtype)
-            devices = (
-                x.with_kernels(*ready[x.name]) for x in machine.accelerators if x.name in ready
-            )
-            machine = replace(machine, accelerators=tuple(devices))
-        return self._corrections.applied(machine, problem)
+    def shown(self, problem: Problem) -> Plan:
+        """For ready devices: a named profile's, unless devices were chosen, or else those here."""
+        machine = self.inventory.described or self.machine()
+        plan = planner.plan(machine, problem)
+        if plan.engines and BLAS not in plan.engines:
+            machine = replace(machine, needs_device=not self._options.deterministic)
+            with contextlib.suppress(ValueError):  # the class passes the longest dimension
+                shared = planner.plan(machine, classes.largest_of(problem))
+                if classes.serves_its_class(shared):
+                    return classes.fitted(shared, problem, plan.predicted_seconds)
+        return plan
 
     def machine(self, only: Restriction = ANY) -> Machine:
         """With the devices that are there, have not failed, and pass the restriction."""
         if only.kernel == "blas":
-            host = self._inventory.host_only
-            if only.joinable:
-                return replace(
-                    host, blas_accumulates=False, blas_call_seconds=_JOINABLE_TILE_SECONDS
-                )
-            return host
-        machine, dismissed = self._inventory.machine, self._engines.dismissed
-        devices = [self._measured(x) for x in machine.accelerators if x.name not in dismissed]
-        devices = [x for x in devices if only.device in (None, x.name)]
+            return self.inventory.host_only
+        listed, machine = self.inventory.listed, self.inventory.machine
+        if not listed:
+            self.roster.changed()
+        devices = [x for x in machine.accelerators if x.name not in self.roster.failed]
+        devices = [self._measured(x) for x in devices if only.device in (None, x.name)]
         if kernel := only.kernel:
             offering = [x for x in devices if kernel in {each.name for each in x.profile.kernels}]
             devices = [x.with_kernels(kernel, PORTABLE) for x in offering]
-        use_cpu = machine.use_cpu and only.use_cpu and not kernel
-        return replace(machine, accelerators=tuple(devices), use_cpu=use_cpu)
+        return replace(machine, accelerators=tuple(devices), use_cpu=machine.use_cpu and not kernel)
 
-    def is_all_ready(self, problem: Problem) -> bool:
-        """Whether every device has built its best kernel for the problem."""
-        ready = self._engines.ready_kernels(problem.result_dtype)
-        best = ((x.name, x.kernels(problem)[:1]) for x in self.machine().accelerators)
-        return all(each.name in ready.get(name, ()) for name, first in best for each in first)
+    def ready(self, problem: Problem, only: Restriction = ANY) -> tuple[Accelerator, ...]:
+        """The devices that could run it at once, each with only the kernels that it has built."""
+        ready = self.roster.ready_kernels(problem.result_dtype)
+        started = self.machine(only).accelerators if ready else ()
+        devices = (x.with_kernels(*ready[x.name]) for x in started if x.name in ready)
+        return tuple(device for device in devices if device.kernels(problem))
 
-    def has_choice(self) -> bool:
-        """Whether the options leave it to the model which devices work, or whether any does."""
-        rules = self._inventory.host_only
-        if self._options.deterministic:
-            return False
-        if rules.use_cpu and rules.k0 is None:
-            return True
-        return rules.k1 is None and len(self._inventory.devices) > 1
-
-    def learn(self, plan: Plan, meters: Iterable[Meter], seconds: float) -> bool:
-        """From one run of a plan. True if that corrected a rate."""
-        machine, changed = self.machine(ON_HOST if plan.engines == (BLAS,) else ANY), False
-        names = [each.name for each in machine.accelerators if self.has_choice()]
-        for meter in meters:
-            if meter.name in plan.engines and meter.name in (BLAS, *names):
-                changed |= self._corrections.note_engine(machine, plan, meter, seconds)
-        return self._if_changed(changed)
-
-    def learn_from_numpy(self, problem: Problem, seconds: float) -> None:
-        host = self._inventory.host_only.host
-        self._if_changed(self._corrections.note_blas(host, problem, seconds))
-
-    def pardon(self, engine: str, problem: Problem) -> bool:
-        return self._if_changed(self._corrections.pardon(engine, problem))
-
-    def forget(self) -> None:
-        self._prepared = {}
-
-    def _if_changed(self, changed: bool) -> bool:
-        if changed:
-            self._engines.changed()
-        return changed
+    def _search(self, problem: Problem, only: Restriction) -> Plan:
+        machine = self.machine(only)
+        if only.ready:
+            machine = replace(machine, accelerators=self.ready(problem, only), needs_device=True)
+        insists = problem.floating and only.kernel != "blas" and not self._options.use_cpu
+        if insists and not self.machine().accelerators:
+            raise DeviceError(f"use_cpu is False, but {self._why_no_engine()}")
+        return planner.plan(machine, problem)
 
     def _measured(self, device: Accelerator) -> Accelerator:
         """With the profile that its engine has measured, which differs from run to run."""
-        profile = self._engines.measured.get(device.name)
+        profile = self.roster.measured.get(device.name)
         if profile is None or self._options.deterministic:
             return device
         allowed = (each.name for each in device.profile.kernels)
         return replace(device, profile=profile).with_kernels(*allowed)
 
     def _why_no_engine(self) -> str:
-        if failed := self._engines.dismissed:
+        if failed := self.roster.failed:
             faults = "; ".join(f"{name}: {fault}" for name, fault in sorted(failed.items()))
             return f"every chosen device has failed: {faults}"
         if self._options.devices == ():
@@ -152,9 +121,8 @@ class Plans:
         return f"there is no device. {hardware.why_no_devices()}"
 
 
-def _runs_alike(old: Plan, new: Plan) -> bool:
-    """Several engines' lanes depend on their speeds, and are not kept as scripts in any case."""
-    if len(new.engines) > 1:
-        return old.tiling == new.tiling and old.cuts == new.cuts
-    first, second = ((x.cuts, x.tiling.blockings, x.tiling.direct) for x in (old, new))
-    return first == second
+def _remember(cache: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value

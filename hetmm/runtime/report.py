@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hetmm.engines.protocol import DOWNLOAD, MULTIPLY, PACK, PREPARE, UNPACK, UPLOAD, Meter
@@ -50,7 +51,7 @@ TOO_BRIEF = "NumPy ran it, since it is too brief for a device to help."
 
 
 class _Last(threading.local):
-    call: Report | tuple[float, int | Meter | dict[str, Meter], Reason] = Report(0.0, ())
+    call: Report | tuple[float, int | dict[str, Meter], Reason] = Report(0.0, ())
     """Until it is asked for: its seconds; its meters or, if NumPy got it whole, flops; and why."""
 
 
@@ -61,10 +62,22 @@ class Recorder:
     @property
     def largest_term(self) -> float:
         """As a `Meter`'s, for this thread's last call. Ask for it before the report."""
+        return max([meter.largest_term for meter in self._meters], default=math.inf)
+
+    @property
+    def outline(self) -> tuple[str, Reason, int]:
+        """The engines with their kernels, the reason and the launches, quicker than a report."""
+        names, launches = [], 0
+        for meter in self._meters:
+            names.append(f"{meter.name} ({_kernels(meter)})" if meter.launches else meter.name)
+            launches += sum(meter.launches.values())
         call = self.last.call
-        if isinstance(call, Report) or not isinstance(meters := call[1], dict):
-            return math.inf  # a direct call's meter is of other data
-        return max((meter.largest_term for meter in meters.values()), default=math.inf)
+        return ", ".join(names), call.reason if isinstance(call, Report) else call[2], launches
+
+    @property
+    def _meters(self) -> Iterable[Meter]:
+        counts = 0 if isinstance(call := self.last.call, Report) else call[1]
+        return () if isinstance(counts, int) else counts.values()
 
     @property
     def report(self) -> Report:
@@ -75,7 +88,7 @@ class Recorder:
         if isinstance(counts, int):
             engines = [EngineReport(BLAS, "blas", "blas", counts, compute_seconds=seconds)]
         else:
-            engines = list(map(_read, [counts] if isinstance(counts, Meter) else counts.values()))
+            engines = list(map(_read, counts.values()))
         self.last.call = report = Report(seconds, tuple(engines), str(reason))
         return report
 
@@ -113,12 +126,16 @@ class Recording:
                 warn_caller(message)
 
 
+def _kernels(meter: Meter) -> str:
+    return "+".join(sorted(meter.launches, reverse=True))
+
+
 def _read(meter: Meter) -> EngineReport:
     seconds = meter.seconds
     return EngineReport(
         meter.name,
         meter.kind,
-        "blas" if meter.kind == "blas" else "+".join(sorted(meter.launches, reverse=True)),
+        "blas" if meter.kind == "blas" else _kernels(meter),
         meter.flops,
         sum(meter.launches.values()),
         meter.bytes_to_device,

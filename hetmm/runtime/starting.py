@@ -1,7 +1,7 @@
-"""Lists and starts devices on a thread of its own, while BLAS does the work.
+"""Makes devices ready for a type of product: while the caller waits, or while BLAS does the work.
 
-A start is a series of short steps. Closing, exit and a fork each wait only for the one under way.
-A device is ready as soon as its portable kernel is, and its faster kernels follow.
+A start in the background is a series of short steps on a thread of its own. Closing, exit and a
+fork each wait only for the step under way.
 """
 
 from __future__ import annotations
@@ -9,22 +9,22 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 
 from hetmm.engines.precompiling import Compilation, has_built_anything
-from hetmm.errors import EngineFault
+from hetmm.engines.protocol import Engine
+from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.host.threads import in_background
-from hetmm.planning.machine import Accelerator
+from hetmm.planning.machine import BLAS, Accelerator
+from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem
-from hetmm.profiles.kernels import KERNELS, PORTABLE
+from hetmm.runtime.engines import Engines
+from hetmm.runtime.inventory import Inventory
+from hetmm.runtime.roster import with_fallbacks
 
-if TYPE_CHECKING:
-    from hetmm.engines.protocol import Engine
-    from hetmm.runtime.engines import Engines
-
+_FIRST_COMPILE_SECONDS = 12.0  # of the copying loops and one type's kernels, measured on an H100
 _LONGEST_FORK_WAIT_SECONDS = 20.0  # the forking thread may hold an import that the step needs
 
 _stepping = threading.RLock()
@@ -36,132 +36,160 @@ class _Stopped(Exception):
 
 
 class Starter:
-    """Serves until it is stopped. Its thread does not keep the session alive."""
+    """Its thread does not keep the session alive."""
 
-    def __init__(self) -> None:
-        self.listed = self._stopped = False
-        self._asked: set[Hashable] = set()
-        self._done: set[Hashable] = set()
-        self._working = threading.RLock()
-        self._spares: dict[str, Engine] = {}
+    def __init__(self, inventory: Inventory, engines: Engines, verifies: bool) -> None:
+        """If it `verifies`, each device's profile is checked by brief timings."""
+        self._inventory, self._engines, self._roster = inventory, engines, engines.roster
+        self._verifies = verifies
 
-    @property
-    def busy(self) -> bool:
-        return not self._asked <= self._done
+    def least_seconds(self) -> float:
+        """What a start surely takes, as far as can be told without listing the devices."""
+        return 0.0 if has_built_anything() else _FIRST_COMPILE_SECONDS
 
-    def was_asked(self, problem: Problem | None) -> bool:
-        return _kind(problem) in self._asked
+    def seconds(self, plan: Plan) -> float:
+        """What `wait_for` is predicted to take."""
 
-    def start(self, engines: Engines, problem: Problem | None) -> None:
+        def of(device: Accelerator) -> float:
+            cached = self._compilation(device, plan.problem).done
+            return device.profile.link.startup_seconds if cached else _FIRST_COMPILE_SECONDS
+
+        return max((of(x) for x in plan.machine.accelerators if x.name in plan.engines), default=0)
+
+    def wait_for(self, plan: Plan) -> bool:
+        """Make the plan's devices ready. True if any was not, and the plan may now be another."""
+        problem, wanted = plan.problem, {}
+        ready = self._roster.ready_kernels(problem.result_dtype)
+        for name, blocking in plan.tiling.blockings.items():
+            if name != BLAS and blocking.kernel not in ready.get(name, ()):
+                wanted[name] = blocking.kernel
+        return bool(wanted and self.wait_for_kernels(problem, wanted))
+
+    def wait_for_kernels(self, problem: Problem, kernels: Mapping[str, str]) -> dict[str, str]:
+        """Build one on each engine, all at once. Returns what each will run: "" if it failed."""
+        return self._engines.turns.take(self._warm_all, problem, kernels) or {}
+
+    def begin(self, problem: Problem) -> None:
         """List the devices, and make them ready for such problems. This returns at once."""
-        if not self.was_asked(problem) and in_background(self._serve, engines, problem):
-            self._asked.add(_kind(problem))
-
-    has_cached_anything = staticmethod(has_built_anything)
-
-    @staticmethod
-    def is_cached(engines: Engines, device: Accelerator, problem: Problem) -> bool:
-        """Whether a start for such problems would have nothing to compile."""
-        dtype, chain = np.dtype(problem.result_dtype), _chain(device, problem)
-        return Compilation(
-            engines.inventory.devices[device.name], device.profile, dtype, chain
-        ).done
+        starts, kind = self._roster.starts, kind_of(problem)
+        if kind not in starts and in_background(self._serve, problem, starts):
+            starts.setdefault(kind, True)
+            self._roster.changed()
 
     def stop(self) -> None:
-        """Once this returns, its thread touches no engine and no driver."""
-        self._stopped = True
-        with self._working:
+        """Once this returns, no start that has begun touches an engine or a driver."""
+        busy, self._roster.starts = self._roster.is_starting, {}
+        with _stepping if busy else contextlib.nullcontext():
             pass
 
-    def _serve(self, engines: Engines, problem: Problem | None) -> None:
-        with self._working:
+    def _warm_all(self, problem: Problem, kernels: Mapping[str, str]) -> dict[str, str]:
+        engines, news, running = self._engines, self._roster.news, {}
+        opened = [engines.engine(name) for name in kernels if name not in self._roster.failed]
+        for engine, start in [
+            (x, engines.turns.submit(x.name, self._warm, x, problem, kernels[x.name], news))
+            for x in opened
+        ]:
             try:
-                self._start_all(engines, problem)
-            except _Stopped:
+                running[engine.name] = start.result()
+                self._note_ready(engine, problem, kernels[engine.name])
+            except OutOfMemory:  # a job knows what to do about that
                 pass
-            except Exception as error:  # no caller is there to raise it to
-                engines.news.append(f"the devices could not start, so BLAS goes on: {error!r}")
-            finally:
-                self._spares = {}
-                self._done.add(_kind(problem))
-                engines.changed()
+            except EngineFault as fault:
+                engines.dismiss(engine.name, news, fault)
+                running[engine.name] = ""
+        return running
 
-    def _start_all(self, engines: Engines, problem: Problem | None) -> None:
-        with self._step():
-            inventory, devices = engines.inventory, engines.inventory.machine.accelerators
-            self.listed = True
-            if problem is None:
-                return
-            dtype, ready = (
-                np.dtype(problem.result_dtype),
-                engines.ready_kernels(problem.result_dtype),
-            )
-            chains, caches = {}, {}
-            for each in devices:
-                name = each.name
-                chains[name] = [x for x in _chain(each, problem) if x not in ready.get(name, ())]
-                caches[name] = Compilation(
-                    inventory.devices[name], each.profile, dtype, chains[name]
-                )
-                caches[name].begin()  # even if the program is ending, for the sake of the next
-        for rank in range(max(map(len, chains.values()), default=0)):
-            for name, chain in chains.items():
-                for kernel in chain[rank : rank + 1]:
-                    while not (self._stopped or caches[name].await_kernel(kernel)):
-                        pass
-                    self._start_kernel(engines, name, dtype, kernel)
+    def _warm(self, engine: Engine, problem: Problem, kernel: str, warnings: list[str]) -> str:
+        """Do all that the problem's first call would stop for. Returns the kernel that will run."""
+        dtype = np.dtype(problem.result_dtype)
+        *_, running = [engine.warm(dtype, each, warnings) for each in with_fallbacks(kernel)]
+        if self._verifies:
+            engine.verify(dtype)
+        down_bytes = problem.count * problem.m * problem.n * dtype.itemsize
+        with contextlib.suppress(OutOfMemory):
+            engine.reserve(problem.least_bytes - down_bytes, down_bytes)
+        return running
 
-    def _start_kernel(self, engines: Engines, name: str, dtype: np.dtype, kernel: str) -> None:
-        """Build on a spare engine, which no product can be using. Engines share built programs."""
-        if name in engines.dismissed or kernel in engines.ready_kernels(dtype.name).get(name, ()):
-            return
-        warnings: list[str] = []
+    def _note_ready(self, engine: Engine, problem: Problem, kernel: str) -> None:
+        self._engines.note_profile(engine)
+        self._roster.note_ready(engine.name, problem.result_dtype, kernel)
+
+    def _compilation(self, device: Accelerator, problem: Problem) -> Compilation:
+        kernels = [x for best in device.kernels(problem)[:1] for x in with_fallbacks(best.name)]
+        dtype = np.dtype(problem.result_dtype)
+        return Compilation(self._inventory.devices[device.name], device.profile, dtype, kernels)
+
+    # These run in the background.
+
+    def _serve(self, problem: Problem, starts: dict[Hashable, bool]) -> None:
+        @contextlib.contextmanager
+        def step() -> Iterator[None]:
+            with _stepping:
+                if starts is not self._roster.starts:
+                    raise _Stopped
+                yield
+
+        starts[kind_of(problem)] = True
         try:
-            with self._step():
-                spare = self._spares[name] = self._spares.get(name) or engines.spare_engine(name)
-            with self._step():
-                spare.warm(dtype, kernel, warnings)
-            if engines.adopt(spare):
-                del self._spares[name]
-                engines.news += warnings
-                engines.note_ready(spare, dtype.name, kernel)
-            else:
-                self._in_turn(engines, lambda: engines.warm_here(name, dtype, kernel))
+            with step():
+                able = [x for x in self._inventory.machine.accelerators if x.kernels(problem)]
+                caches = [self._compilation(device, problem) for device in able]
+                for cache in caches:
+                    cache.begin()  # even if the program is ending, for the sake of the next
+            for device, cache in zip(able, caches, strict=True):
+                kernel = device.kernels(problem)[0].name
+                while starts is self._roster.starts and not cache.await_kernel(kernel):
+                    pass
+                self._start(device.name, problem, kernel, step)
+        except _Stopped:
+            pass
+        except Exception as error:  # no caller is there to raise it to
+            self._roster.news.append(f"the devices could not start, so BLAS goes on: {error!r}")
+        finally:
+            starts[kind_of(problem)] = False
+            self._roster.changed()
+
+    def _start(self, name: str, problem: Problem, kernel: str, step: Callable[[], Step]) -> None:
+        """Build on a new engine, which no call can be using. Engines share built programs."""
+        engines, roster, warnings = self._engines, self._roster, list[str]()
+        if name in roster.failed or kernel in roster.ready_kernels(problem.result_dtype).get(
+            name, ()
+        ):
+            return
+
+        def in_turn(action: Callable[..., object], *arguments: object) -> None:
+            def act() -> None:
+                with step():
+                    action(*arguments)
+
+            while not engines.turns.take_if_free(act):
+                with step():
+                    pass
+
+        try:
+            with step():
+                engine = engines.new(name)
+            for each in with_fallbacks(kernel):
+                with step():
+                    engine.warm(np.dtype(problem.result_dtype), each, warnings)
+            with step():
+                if name not in engines.started:
+                    self._warm(engine, problem, kernel, warnings)
+                if engines.adopt(engine):
+                    roster.news += warnings
+                    self._note_ready(engine, problem, kernel)
+                    return
+            in_turn(self._warm_all, problem, {name: kernel})
         except EngineFault as fault:
-            failure = fault
-            self._in_turn(engines, lambda: engines.dismiss(name, engines.news, failure))
-
-    def _in_turn(self, engines: Engines, action: Callable[[], None]) -> None:
-        def step() -> None:
-            with self._step():
-                action()
-
-        with engines.set_aside():
-            while not (self._stopped or engines.if_free(step)):
-                pass
-
-    @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
-        with _stepping:
-            if self._stopped:
-                raise _Stopped
-            yield
+            in_turn(engines.dismiss, name, roster.news, fault)
 
 
-def _kind(problem: Problem | None) -> Hashable:
+Step = contextlib.AbstractContextManager[None]
+
+
+def kind_of(problem: Problem) -> Hashable:
     """Equal for problems that have the same kernels."""
-    if problem is None:
-        return None
     return problem.result_dtype, problem.precision, problem.left.narrow, problem.right.narrow
-
-
-def _chain(device: Accelerator, problem: Problem) -> list[str]:
-    """Its best kernel for the problem, after those on which that falls back."""
-    if not (names := [kernel.name for kernel in device.kernels(problem)]):
-        return []
-    witness = KERNELS[names[0]].witness
-    reserve = witness.reserve if witness and witness.reserve in names else PORTABLE
-    return list(dict.fromkeys((PORTABLE, reserve, names[0])))
 
 
 def _before_fork() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,15 +34,11 @@ class LaneWork:
         self.job = object()
         self.await_writes: Callable[[], None] | None = None
         self.stopped = self.declined = False
-        self.superseded: Callable[[], bool] | None = None
-        """Once it is true, the engine finishes what it has in hand, and leaves the rest."""
         self._gate = threading.RLock()  # Ctrl-C may leave it held by the thread that cancels
         self._lines: dict[Tile, int] = {}
         """Of each tile, those that are committed."""
 
     def tasks(self) -> Iterator[Task | None]:
-        if superseded := self.superseded:
-            return itertools.takewhile(lambda _: not superseded(), self.lane.tasks)
         return iter(self.lane.tasks)
 
     def likely_tasks(self) -> Iterator[Task]:
@@ -99,9 +94,6 @@ class SharedWork(LaneWork):
             with self._lock:
                 self.check()
                 changes, asked = balancer.changes, time.perf_counter()
-                if self.superseded and self.superseded():
-                    balancer.retire(name)
-                    return
                 if task := balancer.claim(name, asked):
                     self._open |= dict.fromkeys(task.tiles, task)
                 elif not balancer.might_get_more(name):

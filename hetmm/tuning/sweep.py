@@ -34,7 +34,7 @@ class Sweep:
         values: Sequence[int] = (),
         dtypes: Sequence[str] = ("float32",),
     ) -> None:
-        devices = list(session_of(hetmm.Scheduler(**options)).inventory.devices.values())
+        devices = session_of(hetmm.Scheduler(**options)).devices
         _check(threshold, options, devices, values, dtypes)
         self.threshold, self.devices = threshold, devices
         # BLAS would hide what the other two thresholds do, so it gets work only through K0.

@@ -1,13 +1,14 @@
 """The direct path: a brief product of plain matrices, as a fixed list of commands.
 
-It is made from a script that has just run well, and holds that script's buffers and kernel
-arguments, with a place in the staging memory for every chunk. Running it decides nothing.
+A product that has gone through the pipeline opens the path for all shapes of its class. Each
+block and tile has a buffer of its own, and each chunk a place in the staging memory, so nothing is
+left to decide. A shape's commands are written as they first run, and kept for the next time.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -15,112 +16,131 @@ import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl.commands import STATUS, Commands, wait
-from hetmm.engines.opencl.kernels.multiply import Target
+from hetmm.engines.opencl.kernels.multiply import Layout, Panel, Target
 from hetmm.engines.opencl.memory import Slot
 from hetmm.engines.opencl.methods import Method
-from hetmm.engines.opencl.script import Load, Multiply, Operation, Scripts, Store
+from hetmm.engines.opencl.script import Load, Scripts
 from hetmm.engines.opencl.transfers import Transfers, chunks
 from hetmm.engines.protocol import Meter, Work
 from hetmm.host.table import JOBS
-from hetmm.planning.shapes import as_slice
+from hetmm.planning.blocking import LAUNCHES_AT_ONCE, UPLOAD_BUFFERS, footprint
+from hetmm.planning.shapes import divide_under
 from hetmm.profiles.kernels import Extent
 
 _PACKS_AHEAD = 2  # beginning more would delay the first upload
+_MOST_SHAPES = 64
 _UP, _PREPARE, _DOWN, _MULTIPLY = range(4)  # the queues. Tiles take turns on the last two
 
-_Pack = tuple[bool, Any, bool, np.ndarray]
-"""Whether it is of B, the chunk's index there, whether to transpose it, and its staging."""
+_Enqueue = Callable[[cl.CommandQueue, Any], cl.Event]
+_Command = tuple[_Enqueue, cl.CommandQueue, list[int] | None, int | None]
+"""What to enqueue and where, the commands on other queues that it awaits, and the pack it sends."""
 
-
-class _Command(NamedTuple):
-    enqueue: Callable[..., cl.Event]
-    flush: Callable[[], None] | None
-    after: list[int] | None
-    """The commands on other queues that it awaits."""
-    packs: list[_Pack]
-    """Those to begin before it."""
-    needed: int | None
-    """The pack that it uploads."""
+_Key = tuple[bool, range, range]
+"""Of a block: whether it is of B, its rows, and its step."""
 
 
 def prepare(work: Work, scripts: Scripts, commands: Commands, transfers: Transfers) -> None:
-    """Leave a direct call for the product that has just run, if it suits one."""
-    signature, script = work.products[0].signature, scripts.repeated(work)
-    all_packed = work.meter.bytes_packed == work.meter.bytes_to_device  # none was pinned
-    if signature and work.lane.direct and all_packed and script and DirectCall.suits(script):
-        scripts.direct_calls[signature] = DirectCall(
-            script, work.meter, commands.untimed, transfers
-        )
+    """Open the path for products like the one that has just run, if its data was ordinary."""
+    signature = work.products[0].signature
+    if not (signature and work.lane.direct and (script := scripts.repeated(work))):
+        return
+    loads = [each for each in script if isinstance(each, Load)]
+    extent = reduce(Extent.joined, [load.resident.extent for load in loads])
+    path = DirectPath(work, loads[0].method, scripts, commands.untimed, transfers)
+    if work.meter.bytes_packed == work.meter.bytes_to_device and path.takes(extent):  # none pinned
+        scripts.direct_calls[signature] = path
 
 
-class DirectCall:
+class _Block(NamedTuple):
+    layout: Layout
+    packs: range
+    twin: _Key | None
+    """In A @ A, the other side's block that is made from the same upload."""
+
+
+class _Shape:
+    """The copies and commands of products of one shape and layout."""
+
+    def __init__(self, tiles: list[tuple[range, range]], steps: list[range]) -> None:
+        self.tiles, self.steps = tiles, steps
+        self.blocks: dict[_Key, _Block] = {}
+        """Those that are uploaded."""
+        self.packs: list[tuple[bool, Any, bool, np.ndarray]] = []
+        """Whether each chunk is of B, its index there, whether to transpose it, and its staging."""
+        self.unpacks: list[tuple[int, Any, np.ndarray]] = []
+        """The command that brings each chunk, its index in C, and its staging."""
+        self.commands: list[_Command] = []
+        self.users: dict[Slot | None, list[int]] = {}
+        """The command that last wrote each buffer, and those that have read it since."""
+        self.meter: Meter
+
+
+class DirectPath:
     def __init__(
         self,
-        script: Sequence[Operation],
-        meter: Meter,
+        work: Work,
+        method: Method,
+        scripts: Scripts,
         queues: Sequence[cl.CommandQueue],
         transfers: Transfers,
     ) -> None:
-        """Only a script that `suits`."""
-        self.meter = meter
-        """Of the run that it was made from. Timing commands would take half as long again."""
-        self._channels = transfers.channels
-        one_tile = sum(isinstance(each, Store) for each in script) == 1
-        self._queues = queues[:1] if one_tile else queues
-        self._packs: list[_Pack] = []
-        self._commands: list[_Command] = []
-        self._roles: list[int] = []
-        self._unpacks: list[tuple[int, Any, np.ndarray]] = []
-        """The command that brings each chunk, its index in C, and its staging."""
-        self._users: dict[Slot | None, list[int]] = {}
-        """The command that last wrote each buffer, and those that have read it since."""
+        product, tasks = work.products[0], work.lane.tasks
+        problem, self._blocking = product.problem, work.lane.blockings[0]
+        self._signature = product.signature
+        self._method, self._scripts, self._transfers = method, scripts, transfers
+        self._queues, self._sizes = queues, footprint(problem, self._blocking)
+        self._largest = float(np.finfo(method.dtype).max) ** 0.3  # no sum of such terms overflows
+        self._shapes: dict[Hashable, _Shape] = {}
+        self.meter = self._timed = work.meter
+        """Of the latest call. Timing its commands would make a call half as long again."""
 
-        loads = [each for each in script if isinstance(each, Load)]
-        self._method, self._depth = loads[0].method, max(len(load.step) for load in loads)
-        up, down = transfers.staging(meter.bytes_to_device, meter.bytes_from_device)
-        self._staging = {True: up.view(self._method.dtype), False: down.view(self._method.dtype)}
-        for operation in script:
-            if isinstance(operation, Load):
-                self._load(operation)
-            elif isinstance(operation, Multiply):
-                self._multiply(operation)
-            elif isinstance(operation, Store):
-                self._store(operation)
-        uploads = [command for command in self._commands if command.needed is not None]
-        for index, pack in enumerate(self._packs):
-            uploads[max(0, index - _PACKS_AHEAD)].packs.append(pack)
+        # A given recursion point cuts where `divide_under` would not, so the plan's cuts are kept.
+        def distinct(spans: Iterable[range]) -> list[range]:
+            return sorted(set(spans), key=lambda span: span.start)
 
-    @staticmethod
-    def suits(script: Sequence[Operation]) -> bool:
-        """Whether it has few enough chunks, and the data that it has just had was ordinary."""
-        loads = [each for each in script if isinstance(each, Load)]
-        method, layouts = loads[0].method, [load.resident.panel.layout for load in loads]
-        count = sum(len(chunks((1, x.rows, x.depth), method.dtype.itemsize)) for x in layouts)
-        extent = reduce(Extent.joined, (load.resident.extent for load in loads))
-        few = count <= JOBS * 3 // 4  # a transposed block may be cut a little finer
-        return few and _is_ordinary(extent, method, max(x.depth for x in layouts))
+        self._cuts = (
+            {problem.m: distinct([task.tiles[0].rows for task in tasks])},
+            {problem.n: distinct([task.tiles[0].columns for task in tasks])},
+            {problem.k: list(tasks[0].steps(self._blocking.depth))},
+        )
+
+    def takes(self, extent: Extent) -> bool:
+        """Whether the kernel takes any pair of blocks within the extent, unscaled."""
+        guard, least = self._method.guard, self._method.least_magnitude
+        plain = least <= extent.smallest and extent.largest <= self._largest
+        plain = plain and guard.shift(extent) == 0
+        return plain and guard.multiplies(extent, extent, 0, self._blocking.depth)
 
     def run(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
-        """False, with nothing written, if the guard wants anything else of this data."""
-        (packing, unpacking), operands, first = self._channels, (a, b.T), self._channels[0].last + 1
-        events: list[cl.Event] = []
-        for enqueue, flush, after, packs, needed in self._commands:
-            for of_b, index, transposed, staged in packs:
-                piece = operands[of_b][index]
-                packing.start_packing(staged, piece.swapaxes(1, 2) if transposed else piece)
-            if needed is not None:
-                packing.finish(first + needed)
-            events.append(enqueue(wait_for=after and [events[each] for each in after]))
-            if flush:
-                flush()
+        """False, with nothing written, if memory is short or the guard refuses this data."""
+        (packing, unpacking), operands = self._transfers.channels, (a, b.T)
+        commands: Iterable[_Command]
+        if shape := self._shapes.get(key := (a.shape, a.strides, b.shape, b.strides, a is b)):
+            commands = shape.commands
+        elif (shape := self._cut(*operands, squared=a is b)) and (slots := self._borrow(shape)):
+            commands = self._write(shape, slots)
+        else:
+            return False
+
+        first, begun, events = packing.last + 1, 0, list[cl.Event]()
+        for enqueue, queue, after, pack in commands:
+            if pack is not None:
+                for of_b, index, transposed, staged in shape.packs[begun : pack + _PACKS_AHEAD + 1]:
+                    piece = operands[of_b][index]
+                    packing.start_packing(staged, piece.swapaxes(1, 2) if transposed else piece)
+                    begun += 1
+                packing.finish(first + pack)
+            events.append(enqueue(queue, after and [events[each] for each in after]))
+            if len(shape.tiles) > 1:
+                queue.flush()
+        self._shapes[key], self.meter = shape, shape.meter
 
         # The device works meanwhile. If the guard refuses, what it computes is never read.
-        extent = packing.extent(first + len(self._packs) - 1, since=first)
-        if not _is_ordinary(extent, self._method, self._depth):
+        if not self.takes(packing.extent(first + begun - 1, since=first)):
             cl.wait_for_events(events)
             return False
         checked = 0
-        for position, index, staged in self._unpacks:
+        for position, index, staged in shape.unpacks:
             wait(events[position])
             for event in events[checked:position]:  # a read can succeed after a kernel that failed
                 if event.get_info(STATUS):
@@ -130,70 +150,153 @@ class DirectCall:
         unpacking.settle()
         return True
 
-    def _load(self, load: Load) -> None:
-        panel, upload = load.resident.panel, load.scratch[0]
-        rows = load.tile.columns if load.of_b else load.tile.rows
-        transposed = not panel.layout.rows_first
-        lines, entries = (load.step, rows) if transposed else (rows, load.step)
-        for first, staged in self._staged(len(lines), len(entries), up=True):
-            spans = as_slice(lines[first : first + staged.shape[1]]), as_slice(entries)
-            index = np.newaxis, *(spans[::-1] if transposed else spans)
-            copy = partial(_copy, upload.buffer, staged, dst_offset=first * staged[0, 0].nbytes)
-            self._add(_UP, copy, (), upload, needed=len(self._packs))
-            self._packs.append((load.of_b, index, transposed, staged))
-        for resident in filter(None, (load.resident, load.twin)):
-            for launch in load.method.kernel.prepare(upload.buffer, resident.panel):
-                self._add(_PREPARE, launch.bound, (upload,), resident.slot)
+    def _cut(self, left: np.ndarray, right: np.ndarray, squared: bool) -> _Shape | None:
+        """The tiles, in growing squares, and the chunks of the blocks in their order of use."""
+        blocking, dtype = self._blocking, self._method.dtype
+        lengths = len(left), len(right), left.shape[1]
+        limits = blocking.shape.rows, blocking.shape.columns, blocking.depth
+        for cuts, length, limit in zip(self._cuts, lengths, limits, strict=True):
+            if length not in cuts:
+                whole = range(length)
+                cuts[length] = [whole] if length <= limit else list(divide_under(whole, limit))
+        rows, columns, steps = map(dict.__getitem__, self._cuts, lengths)
+        places = itertools.product(range(len(rows)), range(len(columns)))
+        order = sorted([(max(i, j), j >= i, min(i, j), i, j) for i, j in places])
+        shape = _Shape([(rows[i], columns[j]) for *_, i, j in order], steps)
 
-    def _multiply(self, step: Multiply) -> None:
-        left, right, (slot,) = step.left.resident, step.right.resident, step.target.slots.values()
-        target = Target(slot.buffer, accumulate=step.left.step.start > 0)
-        for launch in step.left.method.kernel.multiply(left.panel, right.panel, target):
-            self._add(_MULTIPLY + step.target.turn, launch.bound, (left.slot, right.slot), slot)
+        memory = self._transfers.staging(left.nbytes + right.nbytes, 0)[0]
+        offset, twins = 0, set[_Key | None]()
+        for tile, step, of_b in itertools.product(shape.tiles, steps, (False, True)):
+            if (key := (of_b, span := tile[of_b], step)) in shape.blocks or key in twins:
+                continue
+            down, across = (right if of_b else left).strides
+            rows_first = len(span) == 1 or (len(step) > 1 and abs(across) <= abs(down))
+            lines, entries = (span, step) if rows_first else (step, span)
+            first = len(shape.packs)
+            for line, size in chunks((1, len(lines), len(entries)), dtype.itemsize):
+                start, staged = lines.start + line, np.ndarray(size, dtype, memory, offset)
+                index = slice(start, start + size[1]), slice(entries.start, entries.stop)
+                index = index if rows_first else index[::-1]
+                shape.packs.append((of_b, (np.newaxis, *index), not rows_first, staged))
+                offset += staged.nbytes
+            twin, others = (not of_b, step, span), rows if of_b else columns
+            shares = squared and span in steps and step in others and twin not in shape.blocks
+            layout = Layout(1, len(span), len(step), rows_first)
+            packs = range(first, len(shape.packs))
+            shape.blocks[key] = _Block(layout, packs, twin if shares else None)
+            twins.add(shape.blocks[key].twin)
+        return shape if len(shape.packs) <= JOBS else None
 
-    def _store(self, store: Store) -> None:
-        tile, (slot,) = store.target.tile, store.target.slots.values()
-        for first, staged in self._staged(len(tile.rows), len(tile.columns), up=False):
-            rows = as_slice(tile.rows[first : first + staged.shape[1]])
-            index = np.newaxis, rows, as_slice(tile.columns)
-            self._unpacks.append((len(self._commands), index, staged))
-            copy = partial(_copy, staged, slot.buffer, src_offset=first * staged[0, 0].nbytes)
-            self._add(_DOWN, copy, (slot,))
+    def _borrow(self, shape: _Shape) -> list[list[Slot]] | None:
+        """Buffers by their roles, which are those of a script, so that the two can share them."""
+        sizes, scripts = self._sizes, self._scripts
+        rows, columns = (
+            len(set(spans)) * len(shape.steps) for spans in zip(*shape.tiles, strict=True)
+        )
+        ((result, tile_bytes),) = sizes.tile_buffers.items()
+        wanted = (
+            ("upload", sizes.upload_bytes, min(UPLOAD_BUFFERS, len(shape.blocks))),
+            ("side False", sizes.left_bytes, rows),
+            ("side True", sizes.right_bytes, columns),
+            (result, tile_bytes, len(shape.tiles)),
+        )
+        slots = scripts.lend(wanted, self._blocking.memory_bytes, self._queues[0].context)
+        if self._signature not in scripts.direct_calls or len(self._shapes) >= _MOST_SHAPES:
+            self._shapes = {}  # a buffer was freed to make room, and they may refer to it
+            scripts.direct_calls[self._signature] = self
+        return slots
 
-    def _staged(self, lines: int, entries: int, up: bool) -> Iterator[tuple[int, np.ndarray]]:
-        """The first line of each chunk, and the next stretch of staging memory for it."""
-        for first, shape in chunks((1, lines, entries), self._method.dtype.itemsize):
-            staged, self._staging[up] = np.split(self._staging[up], [math.prod(shape)])
-            yield first, staged.reshape(shape)
+    def _write(self, shape: _Shape, slots: list[list[Slot]]) -> Iterator[_Command]:
+        uploads, *sides, results = slots
+        kernel, dtype, turns = self._method.kernel, self._method.dtype, itertools.cycle(uploads)
+        panels: dict[_Key, tuple[Panel, Slot]] = {}
+        free, add = list(map(iter, sides)), partial(self._add, shape)
+
+        def load(key: _Key) -> Iterator[_Command]:
+            (layout, packs, twin), upload, offset = shape.blocks[key], next(turns), 0
+            for pack in packs:
+                staged = shape.packs[pack][-1]
+                yield add(_UP, _Copy(upload.buffer, staged, dst_offset=offset), (), upload, pack)
+                offset += staged.nbytes
+            for each, its in (
+                [(key, layout), (twin, layout.transposed)] if twin else [(key, layout)]
+            ):
+                slot = next(free[each[0]])
+                panels[each] = Panel(slot.buffer, its), slot
+                for launch in kernel.prepare(upload.buffer, panels[each][0]):
+                    yield add(_PREPARE, launch, (upload,), slot)
+
+        entries = sum([len(rows) * len(columns) for rows, columns in shape.tiles])
+        memory, offset = self._transfers.staging(0, entries * dtype.itemsize)[1], 0
+        for turn, ((rows, columns), result) in enumerate(zip(shape.tiles, results, strict=True), 1):
+            for step in shape.steps:
+                for key in (keys := [(False, rows, step), (True, columns, step)]):
+                    if key not in panels:
+                        yield from load(key)
+                (left, left_slot), (right, right_slot) = panels[keys[0]], panels[keys[1]]
+                role, target = (
+                    _MULTIPLY + turn % LAUNCHES_AT_ONCE,
+                    Target(result.buffer, step.start > 0),
+                )
+                for launch in kernel.multiply(left, right, target):
+                    yield add(role, launch, (left_slot, right_slot), result)
+            for line, size in chunks((1, len(rows), len(columns)), dtype.itemsize):
+                start, staged = rows.start + line, np.ndarray(size, dtype, memory, offset)
+                index = (
+                    np.newaxis,
+                    slice(start, start + size[1]),
+                    slice(columns.start, columns.stop),
+                )
+                shape.unpacks.append((len(shape.commands), index, staged))
+                copy = _Copy(staged, result.buffer, src_offset=line * staged.strides[1])
+                yield add(_DOWN, copy, (result,))
+                offset += staged.nbytes
+        shape.meter = self._counted(shape, entries, slots)
 
     def _add(
         self,
+        shape: _Shape,
         role: int,
-        bind: Callable[[cl.CommandQueue], Callable[..., cl.Event]],
+        enqueue: _Enqueue,
         reads: Sequence[Slot],
         writes: Slot | None = None,
-        needed: int | None = None,
-    ) -> None:
-        role, position = role % len(self._queues), len(self._commands)
-        after = [self._users[slot][0] for slot in reads] + self._users.get(writes, [])
-        after = [each for each in after if self._roles[each] != role]
-        flush = self._queues[role].flush if len(self._queues) > 1 else None
-        self._commands.append(_Command(bind(self._queues[role]), flush, after or None, [], needed))
-        self._roles.append(role)
-        for slot in reads:
-            self._users[slot].append(position)
-        if writes:
-            self._users[writes] = [position]
+        pack: int | None = None,
+    ) -> _Command:
+        """One tile needs only one queue, which keeps its commands in order."""
+        commands, users, queue, after = shape.commands, shape.users, self._queues[0], []
+        if len(shape.tiles) > 1:
+            queue, awaited = self._queues[role], users.get(writes, [])[:]
+            for slot in reads:
+                awaited.append(users[slot][0])
+                users[slot].append(len(commands))
+            for each in awaited:
+                if commands[each][1] is not queue:
+                    after.append(each)
+            if writes:
+                users[writes] = [len(commands)]
+        commands.append(command := (enqueue, queue, after or None, pack))
+        return command
+
+    def _counted(self, shape: _Shape, entries: int, slots: list[list[Slot]]) -> Meter:
+        """Its times are those of the call that opened the path, in proportion to the flops."""
+        timed, meter = self._timed, Meter(self._timed.name, self._timed.kind, tracing=False)
+        meter.flops = 2 * entries * shape.steps[-1].stop
+        meter.launches = {self._method.kernel.name: len(shape.tiles) * len(shape.steps)}
+        meter.bytes_to_device = meter.bytes_packed = sum([x[-1].nbytes for x in shape.packs])
+        meter.bytes_from_device = entries * self._method.dtype.itemsize
+        meter.peak_bytes = sum([x.size_bytes for each in slots for x in each])
+        meter.seconds = {name: x * meter.flops / timed.flops for name, x in timed.seconds.items()}
+        meter.largest_term = self._largest**2
+        return meter
 
 
-def _is_ordinary(extent: Extent, method: Method, depth: int) -> bool:
-    """Whether the method's own kernel takes any pair of blocks within the extent, unscaled."""
-    guard = method.guard
-    unscaled = guard.shift(extent) == 0 and extent.smallest >= method.least_magnitude
-    return unscaled and guard.multiplies(extent, extent, 0, depth)
+class _Copy:
+    """A transfer that is enqueued as a `Launch` is."""
 
+    def __init__(self, target: Any, source: Any, **offset: int) -> None:
+        self._ends, self._offset = (target, source), offset
 
-def _copy(
-    target: Any, source: Any, queue: cl.CommandQueue, **offset: int
-) -> Callable[..., cl.Event]:
-    return partial(cl.enqueue_copy, queue, target, source, is_blocking=False, **offset)
+    def __call__(self, queue: cl.CommandQueue, after: Any) -> cl.Event:
+        return cl.enqueue_copy(
+            queue, *self._ends, is_blocking=False, wait_for=after, **self._offset
+        )

@@ -6,9 +6,10 @@ can read a script ahead of running it, and a repeated call runs the same script 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from hetmm.engines.opencl.memory import IDLE_BYTES, Allocate, Free, Pool, Slot
 from hetmm.engines.opencl.methods import Method
 from hetmm.engines.protocol import Work
 from hetmm.errors import OutOfMemory
-from hetmm.operands.kept import Lease
+from hetmm.operands.leases import Lease
 from hetmm.planning.blocking import LAUNCHES_AT_ONCE, UPLOAD_BUFFERS, Footprint, footprint
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Task
@@ -105,7 +106,7 @@ class Scripts:
         self._written: dict[Hashable, tuple[list[Operation], int]] = {}
         """Scripts that may be run again, each with its peak of memory."""
         self.direct_calls: dict[Hashable, Any] = {}
-        """Made from those scripts, by the signature of their arguments."""
+        """The direct paths, by the signature of their arguments. They use the same buffers."""
 
     def forget(self) -> None:
         self._written, self.direct_calls = {}, {}
@@ -123,8 +124,32 @@ class Scripts:
         self.forget()
         self._drop_residents()
         self._pool.clear()
-        while self._pool.operations:
-            self._pool.operations.pop().slot.buffer.release()
+        self._carry_out(context=None)
+
+    def lend(
+        self, wanted: Iterable[tuple[str, int, int]], limit_bytes: int, context: Any
+    ) -> list[list[Slot]] | None:
+        """So many buffers of each role and size, for use between scripts. None if they do not fit.
+
+        They are good until the scripts are forgotten.
+        """
+        pool = self._pool
+        pool.begin(limit_bytes)
+        taken: Any = [[pool.take(role, size, 0) for _ in range(n)] for role, size, n in wanted]
+        for slot in filter(None, itertools.chain(*taken)):
+            pool.give(slot)
+        self._carry_out(context)
+        return taken if all(map(all, taken)) else None
+
+    def _carry_out(self, context: Any) -> None:
+        """Do now what the pool has decided. Nothing may be running."""
+        for operation in self._pool.operations:
+            if isinstance(operation, Free):
+                self.forget()
+                operation.slot.buffer.release()
+            else:
+                operation.slot.allocate(context)
+        self._pool.operations.clear()
 
     def write(self, work: Work, methods: Mapping[int, Method]) -> Iterator[Operation | None]:
         """None means that there is nothing to do just now.
