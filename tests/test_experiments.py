@@ -7,6 +7,7 @@ import pytest
 
 import hetmm
 from experiments import command, headline, timeline
+from experiments.loops import __main__ as loops
 from experiments.records import IMAGES, RESULTS, Record
 from experiments.tuning import __main__ as tuning
 from experiments.tuning import bench, scaling
@@ -77,11 +78,22 @@ def test_published_results_are_overwritten_only_when_asked(tmp_path, monkeypatch
     assert (told.results, str(told.images)) == (RESULTS / "tuning", "elsewhere")
 
 
+def test_every_kind_of_loop_is_timed_and_checked(device, tmp_path):
+    kinds = "products network with_lapack with_vectors after_blas"
+    kinds += " new_shapes all_new_shapes gram thin"
+    flags = ["--devices", str(device), "--seconds", "0.02", "--results", str(tmp_path), "--loops"]
+    assert loops.main(["started", *flags, *(f"{x}:64:float32" for x in kinds.split())]) == 0
+    assert loops.main(["processes", *flags, "new_shapes:64:float64"]) == 0
+    assert len(Record.read(tmp_path / "started.json").where()) == 9
+    assert Record.read(tmp_path / "processes.json").rows[0]["whole_process"] > 0
+
+
 def test_a_variant_cannot_pass_on_the_answer_before_it():
     table = bench.Bench([], scale=1, rounds=1, profile="")
     problem = table.square(20)
+    right = bench.Variant.planned(table.scheduler([]), problem)
     idle = bench.Variant(lambda: problem.out, on_blas=True, on_device=False)
-    rows = table.compare(problem, {"NumPy": bench.Variant.numpy(problem), "idle": idle})
+    rows = table.compare(problem, {"right": right, "idle": idle})
     assert [row["status"] for row in rows] == ["ok", "wrong"]
 
 

@@ -6,8 +6,6 @@
   k1         one device against all, over n
   engines    each alone, on a product each and all on one, beside the paper's policy
   model      predicted against measured, automatic against hand-set, with and without the CPU
-  small      default settings against NumPy, and the overheads of a call and of a plan
-  scripts    whole scripts in new processes, against NumPy
   scaling    simulated: 1 to 8 GPUs, and GPU + APU + CPU
 
 The first four are runs of `hetmm sweep`, to which --rounds does not apply.
@@ -33,7 +31,7 @@ from typing import Any
 from experiments.command import Parser
 from experiments.records import IMAGES, RESULTS, Record, Row
 from experiments.stopwatch import Missing
-from experiments.tuning import engines, model, scaling, scripts, small, thresholds
+from experiments.tuning import engines, model, scaling, thresholds
 from experiments.tuning.bench import Bench
 from hetmm.tuning import plots
 from hetmm.tuning.flags import device_indices, positive_number
@@ -53,8 +51,6 @@ EXPERIMENTS = {
     "k1": Experiment(thresholds.measure_k1, thresholds.draw),
     "engines": Experiment(engines.measure, engines.draw),
     "model": Experiment(model.measure, model.draw, model.tabulate),
-    "small": Experiment(small.measure, small.draw, small.tabulate),
-    "scripts": Experiment(scripts.measure, scripts.draw, scripts.tabulate),
     "scaling": Experiment(scaling.measure, scaling.draw),
 }
 

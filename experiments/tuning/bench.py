@@ -35,10 +35,6 @@ class Variant:
     ran_on: Callable[[], str] = str
 
     @classmethod
-    def numpy(cls, product: CheckedProduct) -> Variant:
-        return cls(lambda: np.matmul(product.a, product.b, product.out), True, False)
-
-    @classmethod
     def planned(
         cls, scheduler: hetmm.Scheduler, product: CheckedProduct, **details: Any
     ) -> Variant:
