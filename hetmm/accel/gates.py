@@ -308,6 +308,8 @@ declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare i64 @PyGILState_GetThisThreadState()
 declare i64 @PyThread_get_thread_ident()
+declare i64 @PyThread_get_thread_native_id()
+declare i32 @getpid()
 declare i64 @PyObject_CallFunction(i64, [2 x i8]*, ...)
 declare void @PyErr_Fetch(i64*, i64*, i64*)
 declare void @PyErr_NormalizeException(i64*, i64*, i64*)
@@ -344,7 +346,12 @@ define internal i64 @catch() {{
 define internal void @raise_later(i64 %error) {{
   %thread = call i64 @PyThread_get_thread_ident()
   %main = call i64 @word(i64 {_setting("main_thread")}, i64 0)
-  %is_main = icmp eq i64 %thread, %main
+  %is_named = icmp eq i64 %thread, %main
+  %native = call i64 @PyThread_get_thread_native_id()  ; gevent names a coroutine instead
+  %narrow = call i32 @getpid()
+  %process = zext i32 %narrow to i64
+  %is_first = icmp eq i64 %native, %process
+  %is_main = or i1 %is_named, %is_first
   br i1 %is_main, label %queue, label %print
 queue:
   %refused = call i32 @Py_AddPendingCall(i32 (i64)* @raise, i64 %error)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from hetmm.host.threads import sleep
+
 _NANOSECOND = 1e-9
 _PAUSES_SECONDS = (0.001, 0.004, 0.016, 0.064)
 _DRIFT = 1.1  # a unit so near to a nanosecond is one
@@ -37,7 +39,7 @@ def _calibrate(queue: cl.CommandQueue) -> float:
     buffer = cl.Buffer(queue.context, cl.mem_flags.WRITE_ONLY, 4)
     first, unit = _read(queue, buffer), 0.0
     for pause in _PAUSES_SECONDS:
-        time.sleep(pause)
+        sleep(pause)
         last = _read(queue, buffer)
         if (ticks := last.ticks - first.ticks) <= 0:
             continue
