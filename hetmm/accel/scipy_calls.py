@@ -37,8 +37,7 @@ _MOST_THREADS = 8  # they take turns in Python between bands
 
 def hooks(module: ModuleType) -> Iterator[tuple[int, Gate]]:
     """The slots of one of `MODULES`, with their gates."""
-    found = [(x, slot) for name, slot in slots.of_imports(module) if (x := _SYMBOL.fullmatch(name))]
-    if not found:
+    if not (found := list(slots.of_imports(module, _SYMBOL))):
         raise Unrecognised("it links to no BLAS routine by a known name")
     for symbol, slot in found:
         letter, name, wide = symbol.groups()

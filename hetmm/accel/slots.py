@@ -7,11 +7,10 @@ import mmap
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from hetmm.host.elf import Library, Unrecognised
+from hetmm.host.elf import Library, Unrecognised, region_of, regions
 
 HEAD_BYTES = object.__basicsize__
 """An object's own fields begin this far from its `id`."""
@@ -26,8 +25,8 @@ def read(slot: int) -> int:
 
 def write(functions: Mapping[int, int]) -> None:
     """By slot. Each is one aligned store, so a thread that calls through it sees old or new."""
-    regions = Path("/proc/self/maps").read_text("latin-1")
-    protections = {page: _protection(page, regions) for page in set(map(_page, functions))}
+    mapped = regions()
+    protections = {x: _protection(region_of(x, mapped).permissions) for x in map(_page, functions)}
     for slot, function in functions.items():
         _protect(page := _page(slot), protections[page] | mmap.PROT_WRITE)
         ctypes.c_size_t.from_address(slot).value = function
@@ -56,22 +55,29 @@ def of_builtin(function: Callable[..., Any], flags: int) -> int:
     return definition + 8
 
 
-def of_imports(module: ModuleType) -> Iterator[tuple[str, int]]:
-    """Each symbol that an extension module links to, with a slot that holds its address."""
-    entry = f"PyInit_{module.__name__.rpartition('.')[2]}"
-    return Library(str(module.__file__), entry).imports()
+def of_imports(module: ModuleType, wanted: re.Pattern[str]) -> Iterator[tuple[re.Match[str], int]]:
+    """Those symbols that an extension module links to, each with a slot that holds its address.
+
+    Under `RTLD_LAZY`, a slot leads to the module's own stub until the first call, and the stub then
+    overwrites it. Such a slot is bound here.
+    """
+    library = Library(str(module.__file__), f"PyInit_{module.__name__.rpartition('.')[2]}")
+    for name, slot in library.imports():
+        if symbol := wanted.fullmatch(name):
+            if not library.holds(slot):
+                raise Unrecognised("its table of functions is not where its file says")
+            if library.holds(read(slot)):
+                write({slot: library.resolve(name)})
+            yield symbol, slot
 
 
 def _page(address: int) -> int:
     return address - address % mmap.PAGESIZE
 
 
-def _protection(page: int, regions: str) -> int:
+def _protection(permissions: str) -> int:
     bits = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
-    for start, stop, letters in re.findall(r"^(\w+)-(\w+) (...)", regions, re.MULTILINE):
-        if int(start, 16) <= page < int(stop, 16):
-            return sum(bits.get(letter, 0) for letter in letters)
-    raise Unrecognised("its table of functions is not where its file says")
+    return sum(bits.get(letter, 0) for letter in permissions)
 
 
 def _protect(page: int, protection: int) -> None:

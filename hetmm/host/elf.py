@@ -1,18 +1,23 @@
-"""The symbols of a shared library that this process has loaded, from its ELF file."""
+"""The symbols of a shared library that this process has loaded, from its ELF file.
+
+The file under its name may be another by now, as after an upgrade. That one is never believed.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _64_BIT_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _SYMTAB, _RELA, _DYNSYM = 2, 4, 11
 _OBJECT = 1
+_REPLACED = "its file has been replaced since it was loaded"
 _SECTION = np.dtype(
     {
         "names": ["type", "offset", "size", "link"],
@@ -29,21 +34,64 @@ class Unrecognised(Exception):
     """This build or system is not one whose memory is known to be safe to change."""
 
 
+class Region(NamedTuple):
+    addresses: range
+    permissions: str
+    file: tuple[str, str]
+    """Its device and inode."""
+
+
+def regions() -> list[Region]:
+    """All that this process has mapped."""
+    lines = (x.split(None, 5) for x in Path("/proc/self/maps").read_bytes().splitlines())
+    return [
+        Region(range(int(start, 16), int(stop, 16)), x[1].decode(), (x[3].decode(), x[4].decode()))
+        for x in lines
+        for start, stop in [x[0].split(b"-")]
+    ]
+
+
+def region_of(address: int, among: list[Region]) -> Region:
+    for region in among:
+        if address in region.addresses:
+            return region
+    raise Unrecognised("its table of functions is not where its file says")
+
+
 class Library:
     def __init__(self, path: str, *names: str) -> None:
         """Where a function that it exports is, by any of `names`, tells where it was loaded."""
+        self._loaded = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        exported = ((x, at) for x in names if (at := _address(self._loaded, x)))
+        name, address = next(exported, ("", 0))
+        if not address:
+            raise Unrecognised(f"it does not export {' or '.join(names)}")
         with Path(path).open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                raise Unrecognised(_REPLACED)
             self._image = image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Both are looked up in one table, since on some file systems `stat` gives other numbers.
+        mapped = regions()
+        ours = region_of(np.frombuffer(image, np.uint8).ctypes.data, mapped).file
+        if region_of(address, mapped).file != ours:
+            raise Unrecognised(_REPLACED)
+        self._spans = [region.addresses for region in mapped if region.file == ours]
         if image[:6] != _64_BIT_LITTLE_ENDIAN:
             raise Unrecognised("it is not a 64-bit, little-endian ELF file")
         start, count = (int.from_bytes(field, "little") for field in (image[40:48], image[60:62]))
         self._sections = np.frombuffer(image, _SECTION, count, start)
-        for name in names:
-            if len(found := self._named(_DYNSYM, name)) == 1:
-                address = ctypes.cast(ctypes.CDLL(path)[name], ctypes.c_void_p).value or 0
-                self._base = address - int(found[0]["value"])
-                return
-        raise Unrecognised(f"it does not export {' or '.join(names)}")
+        if len(found := self._named(_DYNSYM, name)) != 1:
+            raise Unrecognised(f"it does not export {name}")
+        self._base = address - int(found[0]["value"])
+
+    def holds(self, address: int) -> bool:
+        return any(address in span for span in self._spans)
+
+    def resolve(self, symbol: str) -> int:
+        """The address that the system's linker would give it for a symbol."""
+        if address := _address(ctypes.CDLL(None), symbol) or _address(self._loaded, symbol):
+            return address
+        raise Unrecognised(f"no library defines {symbol}")
 
     def imports(self) -> Iterator[tuple[str, int]]:
         """Each symbol that it links to, with the address of a word that holds that symbol's."""
@@ -79,3 +127,7 @@ class Library:
 
     def _content(self, section: Any) -> bytes:
         return self._image[section["offset"] : section["offset"] + section["size"]]
+
+
+def _address(library: ctypes.CDLL, symbol: str) -> int:
+    return ctypes.cast(getattr(library, symbol, 0), ctypes.c_void_p).value or 0
