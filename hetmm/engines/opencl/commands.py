@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyopencl as cl
 
@@ -54,11 +54,22 @@ def profiled_queue(context: cl.Context) -> cl.CommandQueue:
     return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
 
-def wait(event: cl.Event) -> None:
-    """Raise unless the command succeeds. Polling alone would not make its writes visible."""
-    if event.get_info(STATUS) >= 0:
-        event.wait()
+def wait(event: cl.Event, earlier: Iterable[cl.Event] = ()) -> None:
+    """Raise unless the command succeeds. Polling alone would not make its writes visible.
+
+    A wait's own error says only that some command failed. So does the status of a command that
+    awaited one of the `earlier`, which are looked at for the cause.
+    """
+    try:
+        if event.get_info(STATUS) >= 0:
+            event.wait()
+    except cl.Error:
+        if event.get_info(STATUS) >= 0:
+            raise
     if (status := event.get_info(STATUS)) < 0:
+        if status == cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST:
+            causes = (each.get_info(STATUS) for each in earlier)
+            status = next((x for x in causes if x < 0 and x != status), status)
         kind = OutOfMemory if status in _OUT_OF_MEMORY else EngineFault
         raise kind(f"a command ended with status {status}")
 
@@ -147,7 +158,7 @@ class Commands:
     def check(self, command: Command) -> None:
         (activity, event, enqueued, kernel, flops), meter = command, self.meter
         if activity == DOWNLOAD or event.get_info(STATUS):  # the host reads only downloads
-            wait(event)
+            wait(event, (each[1] for each in self.unchecked))
         start, stop = event.get_profiling_info(_START), event.get_profiling_info(_END)
         tick = self._tick_seconds
         if meter.intervals is not None:  # place the device's clock against the host's
