@@ -1,8 +1,12 @@
 """No state of any cache changes an answer, or keeps a device from running."""
 
 import shutil
+from types import SimpleNamespace
 
+import pyopencl as cl
 from processes import ROOT, Script
+
+from hetmm.engines.opencl import driver_caches
 
 MULTIPLY = "assert launches(hetmm.Scheduler([pocl()], use_cpu=False))"
 WITHOUT_NUMBA = f"{MULTIPLY}; assert 'numba' not in sys.modules"
@@ -17,7 +21,7 @@ def test_four_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_pat
         script.assert_succeeds()
     Script(WITHOUT_NUMBA, XDG_CACHE_HOME=tmp_path).assert_succeeds()
 
-    [file] = (tmp_path / "hetmm").iterdir()
+    [file] = (tmp_path / "hetmm").glob("loops-*")
     file.write_bytes(file.read_bytes()[:-1000] + bytes(1000))
     for code in (MULTIPLY, WITHOUT_NUMBA):
         Script(code, XDG_CACHE_HOME=tmp_path).assert_succeeds()
@@ -55,3 +59,31 @@ def unwritable_copy(root):
     for package in list(root.rglob("__init__.py")):
         package.with_name("__pycache__").touch()
     return root
+
+
+def test_a_gpus_kernels_are_compiled_once_where_its_driver_may_keep_none(tmp_path, monkeypatch):
+    """The driver is a mock, whose binary is its version and the source."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+
+    def compiles(source="a", driver="1", platform="AMD APP", refuses=False):
+        def build(binary):
+            if binary and refuses:
+                raise cl.RuntimeError("invalid binary")
+            assert binary in (None, expected)
+            return SimpleNamespace(binaries=[expected], compiled=binary is None)
+
+        device = SimpleNamespace(type=cl.device_type.GPU, name="gfx1030", driver_version=driver)
+        device.platform = SimpleNamespace(name=platform, version="2.1")
+        expected = (driver + source).encode()
+        return driver_caches.built(SimpleNamespace(devices=[device]), source, build).compiled
+
+    assert [compiles(), compiles()] == [True, False]
+    [file] = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [compiles(), compiles()] == [True, False]
+    assert compiles(source="b")
+    assert compiles(driver="2")
+    assert compiles(refuses=True)
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-g")
+    assert compiles()
+    assert [compiles(platform="NVIDIA CUDA") for _ in range(2)] == [True, True]

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 
 from hetmm.accel import gates, numpy_calls, scipy_calls, slots
 from hetmm.errors import warn_caller
 from hetmm.host.elf import Unrecognised
+from hetmm.host.threads import RLock
+from hetmm.host.watching import Watcher
 
-lock = threading.RLock()
+lock = RLock()
 """Hold it to call `install` or `remove`."""
 
 left: dict[str, str] = {}
@@ -28,12 +28,12 @@ _hooked: dict[int, tuple[int, int]] = {}
 
 
 def install() -> None:
-    if _Finder in sys.meta_path:
+    if _watcher.watching:
         return
     left.clear()
     with _or_left("NumPy and SciPy"):
         slots.check_system()
-        sys.meta_path.insert(0, _Finder)
+        _watcher.start()
         found = []
         for name, (find_slot, gate) in numpy_calls.HOOKS.items():
             with _or_left(name):
@@ -47,8 +47,7 @@ def install() -> None:
 
 def remove() -> None:
     """A slot that someone else has taken since is theirs. Its gate now passes everything."""
-    # A new list, since an import on another thread may be going through the old one.
-    sys.meta_path = [finder for finder in sys.meta_path if finder is not _Finder]
+    _watcher.stop()
     if ours := {slot: was for slot, (was, gate) in _hooked.items() if slots.read(slot) == gate}:
         slots.write(ours)
     _hooked.clear()
@@ -76,29 +75,13 @@ def _or_left(name: str) -> Iterator[None]:
         warn_caller(left[name], RuntimeWarning)
 
 
-class _Finder:
-    """Lets the other finders find a module, and has it hooked as soon as it is loaded."""
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in scipy_calls.MODULES:
-            return None
-        others = (x for x in sys.meta_path if x is not cls and hasattr(x, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and isinstance(spec.loader, ExtensionFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
+def _hook_imported(module: ModuleType) -> None:
+    with lock:
+        if _watcher.watching:
+            _hook_module(module)
 
 
-class _Loader(ExtensionFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        with lock:
-            if _Finder in sys.meta_path:
-                _hook_module(module)
-
+_watcher = Watcher(lambda name: name in scipy_calls.MODULES, _hook_imported)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

@@ -21,10 +21,8 @@ from typing import NoReturn
 import hetmm
 from hetmm.tuning.flags import add_scheduler_flags
 
-__all__ = ["main"]
-
 _COMMANDS = "run", "probe", "plan", "multiply", "bench", "tune", "sweep"
-_EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
+EXPECTED_ERRORS = (ValueError, TypeError, OSError, MemoryError, hetmm.DeviceError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has left. Without this, Python fails again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except _EXPECTED_ERRORS as error:
-        _complain(f"error: {_describe(error)}")
+    except EXPECTED_ERRORS as error:
+        _complain(f"error: {describe(error)}")
         return 1
     if sequel:
         sequel()
@@ -78,7 +76,7 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) or type(error).__name__

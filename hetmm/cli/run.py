@@ -15,6 +15,8 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 import hetmm
+from hetmm.cli import EXPECTED_ERRORS, describe
+from hetmm.host import imports, watching
 from hetmm.tuning.flags import scheduler_options
 
 
@@ -33,17 +35,45 @@ def run(arguments: argparse.Namespace) -> Callable[[], None]:
     words = arguments.program[arguments.program[:1] == ["--"] :]
     if not words:
         raise argparse.ArgumentError(None, "name a script, or a module after -m")
-    acceleration = hetmm.accelerate(hetmm.configure(**scheduler_options(arguments)))
-    if arguments.summary:
-        parent = os.getpid()
-        errors = sys.stderr  # the program may put a file there, and close it
-        atexit.register(
-            lambda: os.getpid() == parent and print(acceleration.summary(), file=errors)
-        )
-    return lambda: _run_as_main(words, arguments.is_module)
+    return lambda: _run_as_main(words, arguments)
 
 
-def _run_as_main(words: list[str], is_module: bool) -> None:
+def _accelerate_after_numpy(arguments: argparse.Namespace) -> None:
+    """The program is the one to import NumPy, so that what it sets first takes effect."""
+    process, errors = os.getpid(), sys.stderr  # the program may put a file there, and close it
+    for name in "trace", "profile":  # or change its folder
+        if (path := vars(arguments).get(name)) and (name == "trace" or os.path.exists(path)):
+            setattr(arguments, name, os.path.abspath(path))
+
+    def report(summary: Callable[[], str]) -> None:
+        if arguments.summary and os.getpid() == process:
+            print(summary(), file=errors)
+
+    def start(_imported: ModuleType | None = None) -> None:
+        if "numpy" not in sys.modules or watcher.is_within_import:
+            return
+        watcher.stop()
+        if os.getpid() == process:
+            try:
+                hetmm.configure(**scheduler_options(arguments))
+                acceleration = hetmm.accelerate()
+            except EXPECTED_ERRORS as error:
+                _fail(describe(error))
+            atexit.unregister(report)
+            atexit.register(report, acceleration.summary)
+
+    atexit.register(report, lambda: "hetmm saw 0 products: the program did not import NumPy.")
+    watcher = watching.Watcher(_start_imports, start)
+    watcher.start()
+    start()
+
+
+def _start_imports(name: str) -> bool:
+    """Whether the start imports it, and so must not be made in the midst of it."""
+    return name in ("numpy", "pyopencl", "pytools") or name.startswith("hetmm.")
+
+
+def _run_as_main(words: list[str], arguments: argparse.Namespace) -> None:
     """`runpy` would take `__main__` away again, from threads and exit handlers that need it."""
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
@@ -51,7 +81,8 @@ def _run_as_main(words: list[str], is_module: bool) -> None:
         main.__annotations__ = {}
     sys.argv = list(words)
     try:
-        exec(_module_code(main) if is_module else _script_code(main), vars(main))
+        _accelerate_after_numpy(arguments)
+        exec(_module_code(main) if arguments.is_module else _script_code(main), vars(main))
     except SystemExit:
         raise
     except BaseException:  # Python reports it and ends, by the signal if this was Ctrl-C
@@ -110,6 +141,10 @@ def _search_first(folder: str, always: bool = False) -> None:
         sys.path[0] = folder
     elif always:
         sys.path.insert(0, folder)
+    else:
+        return
+    imports.keep_apart(folder)
+    imports.give_back_names()
 
 
 def _without_our_frames(hook: Callable[..., object]) -> Callable[..., object]:

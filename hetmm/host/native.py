@@ -6,9 +6,7 @@ docs/architecture.md says why numba's own cache will not do.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import hashlib
 import importlib
 from collections.abc import Callable
 from importlib import resources
@@ -17,9 +15,8 @@ from types import ModuleType
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
-from hetmm.host import table
+from hetmm.host import cache, table
 
 _ARGUMENT_COUNTS = {
     "serve": 2,
@@ -64,26 +61,18 @@ def _features() -> str:
 
 
 def _cache_file(*processor: str) -> Path:
-    """Named by all that the code depends on, since unlike machines may share a home folder."""
     sources = [(resources.files("hetmm.host") / name).read_bytes() for name in _SOURCES]
-    key = hashlib.sha256(repr((sources, llvmlite.__version__, processor)).encode())
-    return platformdirs.user_cache_path("hetmm") / f"loops-{key.hexdigest()[:32]}"
+    return cache.file_for("loops", sources, llvmlite.__version__, processor)
 
 
 def _object_code(machine: llvm.TargetMachine, features: str, path: Path) -> bytes:
-    """The file is a line with a digest, then the code. One that is damaged is written anew."""
-    with contextlib.suppress(OSError):
-        digest, _, code = path.read_bytes().partition(b"\n")
-        if digest == _digest(code):
-            return code
-
+    if code := cache.read(path):
+        return code
     module = _linked(machine, features)
     code = machine.emit_object(module)
     needs = (x.name for x in (*module.functions, *module.global_variables) if x.is_declaration)
     if all(name.startswith("llvm.") for name in needs):  # so it will load without numba
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(_digest(code) + b"\n" + code)
+        cache.write(path, code)
     return code
 
 
@@ -118,10 +107,6 @@ def _compiled_loops() -> ModuleType:
         return importlib.import_module("hetmm.host.loops")
     finally:
         config.DISABLE_JIT = disabled
-
-
-def _digest(code: bytes) -> bytes:
-    return hashlib.sha256(code).hexdigest().encode()
 
 
 (serve, post, convert, is_done, finish, finish_scans, assist, dismiss), LOOPS = _load()

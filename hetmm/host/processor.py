@@ -7,10 +7,12 @@ import functools
 import itertools
 import os
 import platform
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from hetmm.host import environment
+from hetmm.host.threads import get_ident
 
 
 def cores() -> int:
@@ -29,12 +31,15 @@ def blas_threads() -> int:
     return cores()
 
 
+def thread_pools() -> Any:
+    """threadpoolctl's controller of those that are loaded now, which takes milliseconds to find."""
+    threadpoolctl = environment.import_without_trace("threadpoolctl", "KMP_DUPLICATE_LIB_OK")
+    return threadpoolctl.ThreadpoolController()
+
+
 @functools.cache
 def _blas_pools() -> Any:
-    """threadpoolctl's controller of BLAS's threads. Finding them takes a millisecond or more."""
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+    return thread_pools().select(user_api="blas")
 
 
 def blas_limit() -> int:
@@ -48,7 +53,7 @@ _limit_owner: dict[None, int] = {}
 @contextlib.contextmanager
 def blas_held_to(threads: int) -> Iterator[None]:
     """The limit may be the process's, so one that another thread has set here is left alone."""
-    me, pools = threading.get_ident(), _blas_pools()
+    me, pools = get_ident(), _blas_pools()
     if _limit_owner or _limit_owner.setdefault(None, me) != me:
         yield
         return

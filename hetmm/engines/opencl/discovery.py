@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import ctypes.util
+import ctypes
 import functools
 import os
 import sys
-import threading
-from collections import Counter
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import pyopencl as cl
 
-from hetmm.engines.opencl import driver_caches
+from hetmm.engines.opencl import driver_caches, identity
 from hetmm.engines.opencl.kernels.multiply import capability
+from hetmm.errors import EngineFault
+from hetmm.host import environment, signals
+from hetmm.host.threads import Lock
 from hetmm.profiles.kernels import USES, candidates
 from hetmm.profiles.schema import Device
 
-_lock = threading.Lock()
+_lock = Lock()
 _contexts: dict[int, cl.Context] = {}
 
 
@@ -32,12 +32,17 @@ def context(device: Device) -> cl.Context:
     """It lasts as long as the process, and so do the programs built in it."""
     with _lock:
         if device.index not in _contexts:
-            _contexts[device.index] = _new_context(_survey()[0][device.index][1])
+            if device.index >= len(found := _survey()[0]):
+                raise EngineFault("its driver no longer lists it")
+            with signals.kept():
+                _contexts[device.index] = _new_context(found[device.index][1])
         return _contexts[device.index]
 
 
 def why_no_devices() -> str:
     """The cause, and how to get a device."""
+    from ctypes.util import find_library
+
     with _lock:
         causes = _survey()[1]
     advice = (
@@ -49,7 +54,7 @@ def why_no_devices() -> str:
             f"OCL_ICD_VENDORS={os.environ['OCL_ICD_VENDORS']} replaces the system's list of "
             f"drivers, so check or unset it. {advice}"
         )
-    elif ctypes.util.find_library("nvidia-opencl"):
+    elif find_library("nvidia-opencl"):
         advice = (
             "NVIDIA's driver is present but not registered, as is common in containers: "
             "set OCL_ICD_FILENAMES=libnvidia-opencl.so.1."
@@ -58,36 +63,52 @@ def why_no_devices() -> str:
 
 
 @functools.cache
+@signals.kept()
 @driver_caches.starting_drivers()
+@environment.for_libraries("PYOPENCL_HOME", os.path.dirname(cl.__file__))  # for the wheel's loader
 def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
     """The devices, GPUs first, and what went wrong on the way."""
     # CUDA's OpenCL loader, which MPI libraries load, cuts the C library's copy to its first entry.
     if drivers := os.environ.get("OCL_ICD_FILENAMES"):
         os.putenv("OCL_ICD_FILENAMES", drivers)
-    if load_drivers := _without_the_gil("clGetPlatformIDs"):
-        load_drivers(0, None, ctypes.byref(ctypes.c_uint()))
+    _start_drivers()
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         return [], [f"No OpenCL driver was found ({error})"]
-    found: dict[Hashable, tuple[Device, cl.Device]] = {}
+    listed: list[list[tuple[identity.Identity, Device, cl.Device]]] = [[] for _ in platforms]
     causes = []
     for number, platform in enumerate(platforms):
-        # A platform lists a device once, so equal identities within it are different devices: the
-        # GPUs of an MI300 node differ only in their PCI domain, which AMD's query leaves out.
-        seen: Counter[Hashable] = Counter()
         try:
             for handle in platform.get_devices():
                 if handle.available and handle.compiler_available:
-                    seen[identity := _identity(handle)] += 1
-                    found.setdefault((identity, seen[identity]), (_describe(handle), handle))
+                    card = identity.Identity.of(handle, _query)
+                    listed[number].append((card, _describe(handle), handle))
                 else:
                     causes.append(f"{handle.name} is unavailable or has no compiler")
         except cl.Error as error:
             causes.append(f"OpenCL platform {number} failed to list its devices ({error})")
-    ordered = sorted(found.values(), key=lambda each: (each[0].simulated, each[0].kind == "cpu"))
+    places = identity.distinct([[card for card, _, _ in each] for each in listed])
+    found = [listed[number][i][1:] for number, i in sorted(places)]
+    ordered = sorted(found, key=lambda each: (each[0].simulated, each[0].kind == "cpu"))
     numbered = [(replace(device, index=i), handle) for i, (device, handle) in enumerate(ordered)]
     return numbered, causes
+
+
+def _start_drivers() -> None:
+    if not (get_platforms := _without_the_gil("clGetPlatformIDs")):
+        return
+    platforms, count = (ctypes.c_void_p * 64)(), ctypes.c_uint()
+    get_platforms(len(platforms), platforms, ctypes.byref(count))
+    get_devices, kinds = _without_the_gil("clGetDeviceIDs"), ctypes.c_uint64(cl.device_type.ALL)
+    for platform in filter(None, platforms):
+        get_devices(ctypes.c_void_p(platform), kinds, 0, None, ctypes.byref(count))
+
+
+def _query(handle: cl.Device, name: int, size_bytes: int) -> bytes | None:
+    get, value = _without_the_gil("clGetDeviceInfo"), ctypes.create_string_buffer(size_bytes)
+    device, size = ctypes.c_void_p(handle.int_ptr), ctypes.c_size_t(size_bytes)
+    return value.raw if get and not get(device, name, size, value, None) else None
 
 
 def _new_context(handle: cl.Device) -> cl.Context:
@@ -105,19 +126,6 @@ def _without_the_gil(name: str) -> Any:
     on a GPU, for which a start in the background would stop the whole program.
     """
     return getattr(ctypes.CDLL(sys.modules[cl.Context.__module__].__file__), name, None)
-
-
-def _identity(handle: cl.Device) -> Hashable:
-    """A card's PCI address where the driver tells it, since two drivers may list one card."""
-    try:
-        if "cl_nv_device_attribute_query" in handle.extensions:
-            return handle.pci_domain_id_nv, handle.pci_bus_id_nv, handle.pci_slot_id_nv, handle.name
-        if "cl_amd_device_attribute_query" in handle.extensions and _kind(handle) == "gpu":
-            address = handle.topology_amd
-            return address.bus, address.device, address.function
-    except (cl.Error, AttributeError):
-        pass
-    return handle.int_ptr
 
 
 def _kind(handle: cl.Device) -> str:

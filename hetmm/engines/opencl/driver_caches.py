@@ -1,23 +1,51 @@
-"""Keeps the caches of pyopencl and PoCL from failing a product when damaged or read-only."""
+"""Caches kernels where a driver may not, and keeps damaged or read-only caches from doing harm."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import importlib
+import linecache
 import os
 import shutil
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import platformdirs
 import pyopencl as cl
 
+from hetmm.host import cache, environment, signals
+from hetmm.host.threads import Lock
+
 # pyopencl's one switch for its caches is private. If it goes, they are merely left on.
 _SWITCH = "_PYOPENCL_NO_CACHE"
-_switching = threading.Lock()
+_switching = Lock()
+_GENERATED = "<generated"  # how pytools names code in `linecache`, from which it never removes any
+
+
+def built(
+    context: cl.Context, source: str, build: Callable[[bytes | None], cl.Program]
+) -> cl.Program:
+    """`build` makes the program from a binary, or from its source if it is given None.
+
+    NVIDIA's driver keeps machine code, which is better than the PTX that it gives as a binary. For
+    a CPU, PoCL would compile every kernel anew to give one. All other devices' are kept here.
+    """
+    device = context.devices[0]
+    with signals.kept():
+        if device.type & cl.device_type.CPU or "NVIDIA" in device.platform.name:
+            return build(None)
+        options = sorted(x for x in os.environ.copy().items() if "BUILD_OPTIONS" in x[0])
+        driver = device.platform.name, device.platform.version, device.driver_version
+        file = cache.file_for("kernel", source, options, device.name, *driver)
+        if binary := cache.read(file):
+            with contextlib.suppress(cl.Error):
+                return build(binary)
+        program = build(None)
+        with contextlib.suppress(cl.Error):
+            cache.write(file, program.binaries[0])
+        return program
 
 
 @contextlib.contextmanager
@@ -26,10 +54,14 @@ def without_pyopencls() -> Iterator[None]:
     with _switching:
         found = getattr(cl, _SWITCH, False) or not _pyopencls_opens()
         setattr(cl, _SWITCH, True)
+        before = set(linecache.cache)
         try:
             yield
         finally:
             setattr(cl, _SWITCH, found)
+            for name in set(linecache.cache) - before:
+                if name.startswith(_GENERATED):
+                    linecache.cache.pop(name, None)
 
 
 def _pyopencls_opens() -> bool:
@@ -50,24 +82,16 @@ def starting_drivers() -> Iterator[None]:
     """Wraps the first listing of devices, which is when PoCL reads its settings."""
     with contextlib.ExitStack() as stack:
         # A damaged entry in PoCL's cache aborts the process, which no caller could recover from.
-        stack.enter_context(_by_default("POCL_KERNEL_CACHE", "0"))
+        if "POCL_KERNEL_CACHE" not in os.environ:
+            stack.enter_context(environment.for_libraries("POCL_KERNEL_CACHE", "0"))
+        # PoCL sets this for good, and MPI's launcher, for one, would inherit it.
+        stack.enter_context(environment.for_libraries("HWLOC_PLUGINS_PATH", os.devnull))
         # PoCL lists no device unless it has a folder to write in.
         if "POCL_CACHE_DIR" not in os.environ and not _is_writable(_pocl_folder()):
             with contextlib.suppress(OSError):
-                stack.enter_context(_by_default("POCL_CACHE_DIR", _temporary_folder()))
+                folder = _temporary_folder()
+                stack.enter_context(environment.for_libraries("POCL_CACHE_DIR", folder))
         yield
-
-
-@contextlib.contextmanager
-def _by_default(variable: str, value: str) -> Iterator[None]:
-    """Set a variable that is read only once, without leaving it for child processes."""
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, value)
-    try:
-        yield
-    finally:
-        if not was_set:
-            del os.environ[variable]
 
 
 def _pocl_folder() -> str:

@@ -1,0 +1,252 @@
+"""The process is the program's own: its signals, imports and environment are as without hetmm."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from processes import PATIENCE_SECONDS, ROOT, Script
+from support import needed, program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")
+
+HANDLERS = """
+import ctypes, os, signal
+
+def handlers():
+    actions = {x: (ctypes.c_size_t * 32)() for x in range(1, 32)}
+    for number, action in actions.items():
+        ctypes.CDLL(None).sigaction(number, None, action)
+    return {number: action[0] for number, action in actions.items()}
+"""
+
+
+def python(folder, *words, **variables):
+    """Its output, where it runs in that folder and succeeds with no complaint."""
+    done = subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def write(folder, **modules):
+    folder.mkdir(exist_ok=True)
+    for name, text in modules.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(text))
+
+
+@pytest.fixture
+def driver(tmp_path):
+    """`driver(statement)` builds one that does that as it loads, and has no platform."""
+
+    def build(statement):
+        source, library = tmp_path / "driver.c", tmp_path / "driver.so"
+        source.write_text(f"""
+            #include <signal.h>
+            #include <stdlib.h>
+            #include <unistd.h>
+            void *clGetExtensionFunctionAddress(const char *name) {{ return 0; }}
+            static void swallow(int number) {{}}
+            __attribute__((constructor)) static void load(void) {{ {statement} }}
+        """)
+        subprocess.run([program("gcc"), "-shared", "-fPIC", "-o", library, source], check=True)
+        (tmp_path / "vendors").mkdir()
+        (tmp_path / "vendors" / "mock.icd").write_text(f"{library}\n")
+        return {"OCL_ICD_VENDORS": tmp_path / "vendors", "OCL_ICD_FILENAMES": None}
+
+    return build
+
+
+def test_a_driver_that_is_used_leaves_every_handler(pocl_pair):
+    Script(
+        HANDLERS
+        + textwrap.dedent("""
+        caught = []
+        signal.signal(signal.SIGUSR1, lambda number, _: caught.append(number))
+        before = handlers()
+        assert launches(hetmm.Scheduler([pocl()], use_cpu=False))
+        assert handlers() == before
+
+        signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
+        assert caught == [signal.SIGUSR1, signal.SIGTERM]
+        """)
+    ).assert_succeeds()
+
+
+def test_handlers_are_the_programs_even_while_a_driver_loads(driver, tmp_path):
+    """It goes on loading until the program has had its signal back, and has set another's."""
+    taken, seen = tmp_path / "taken", tmp_path / "seen"
+    statement = f"""
+        signal(SIGUSR1, swallow);
+        symlink("/", "{taken}");
+        for (int i = 0; i < 20000 && access("{seen}", F_OK); i++) usleep(1000);
+    """
+    Script(
+        HANDLERS
+        + textwrap.dedent(f"""
+        import pyopencl, threading, time
+        sigaction = ctypes.CDLL(None).sigaction  # the system's linker will be busy
+        signal.signal(signal.SIGUSR1, print)
+        before = handlers()
+        (listing := threading.Thread(target=hetmm.devices)).start()
+        while not os.path.exists("{taken}"):
+            time.sleep(0.001)
+        signal.signal(signal.SIGUSR2, print)
+        open("{seen}", "w").close()
+        listing.join()
+        assert handlers() == before | {{signal.SIGUSR2: before[signal.SIGUSR1]}}
+        """),
+        **driver(statement),
+    ).assert_succeeds()
+
+
+def test_a_driver_that_aborts_leaves_the_work_to_blas(driver):
+    Script(
+        """
+        assert hetmm.devices() == []
+        assert not launches(hetmm.Scheduler(k0=0))
+        assert "A driver ended" in hetmm.engines.hardware.why_no_devices()
+        """,
+        **driver("abort();"),
+    ).assert_succeeds()
+
+
+def test_drivers_are_loaded_only_where_one_has_been_used_and_memory_is_not_limited(
+    tmp_path, pocl_pair
+):
+    def loads(steps, expected):
+        check = f"assert ('libpocl' in open('/proc/self/maps').read()) == {expected}"
+        Script(f"{steps}\n{check}", XDG_CACHE_HOME=tmp_path).assert_succeeds()
+
+    loads("pocl()", False)
+    loads("hetmm.engines.hardware.pinned_array(hetmm.devices()[pocl()], (9,), ONES.dtype)", True)
+    loads("pocl()", True)
+    loads("import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 40, -1)); pocl()", False)
+
+
+def test_listing_takes_few_addresses_from_a_program_that_is_short_of_them(pocl_pair):
+    Script(
+        """
+        import resource
+
+        def size():
+            return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+
+        before = size()
+        resource.setrlimit(resource.RLIMIT_AS, (before + (200 << 20), -1))
+        hetmm.devices()
+        assert size() - before < 60 << 20
+        """,
+        OPENBLAS_NUM_THREADS=1,
+    ).assert_succeeds()
+
+
+def test_a_thread_that_cannot_start_hangs_nobody(monkeypatch):
+    from hetmm.host import threads
+
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    assert threads.uninterrupted(abs, -1) == 1
+
+
+@pytest.mark.parametrize("way", ["-m hetmm run job/main.py", "job/main.py"])
+def test_the_program_gets_its_own_modules_and_hetmm_gets_none_of_them(way, tmp_path, pocl_pair):
+    """Beside it lies a file for every module that NumPy itself does not need."""
+    own = ["statistics", "email", "queue", "argparse", "logging", "json", "platformdirs"]
+    before, after = own[::2], own[1::2]
+    main = f"""
+        import sys
+        import {", ".join(before[:-1])}
+        import numpy as np
+        import hetmm
+        scheduler = hetmm.configure(devices=[{pocl_pair[0]}], use_cpu=False)
+        with hetmm.accelerate(scheduler):
+            assert (np.ones((9, 9)) @ np.ones((9, 9)) == 9).all()
+        assert scheduler.report.engines[0].launches
+        import {", ".join([*after, before[-1]])}
+        print([x.WHOSE for x in ({", ".join(own)})])
+    """
+    needs = python(tmp_path, "-c", "import sys, numpy; print(*sys.modules)").split()
+    names = {*sys.stdlib_module_names, *(x.partition(".")[0] for x in sys.modules)}
+    traps = {x: f"import os; os.write(2, b'{x} ran')" for x in names - {*needs, "__main__"}}
+    del traps["hetmm"]
+    write(tmp_path / "job", **traps | dict.fromkeys(own, "WHOSE = 'mine'") | {"main": main})
+    assert python(tmp_path, *way.split()) == f"{['mine'] * len(own)}\n"
+
+
+def test_a_library_that_hetmm_calls_finds_the_programs_modules(tmp_path):
+    library = """
+        import numpy as np
+        class Store:
+            shape, dtype = (2, 2), np.dtype(float)
+            def __getitem__(self, box):
+                import settings
+                return np.full(self.shape, settings.VALUE)[box]
+    """
+    main = "import hetmm, stores; print(hetmm.matmul(stores.Store(), stores.Store())[0, 0])"
+    write(tmp_path / "libraries", stores=library)
+    write(tmp_path / "job", main=main, settings="VALUE = 3.0")
+    path = os.pathsep.join([str(ROOT), str(tmp_path / "libraries")])
+    assert python(tmp_path, "job/main.py", PYTHONPATH=path) == "18.0\n"
+
+
+def test_importing_hetmm_leaves_numpy_to_the_program():
+    code = "import sys, hetmm; print('numpy' in sys.modules, set(hetmm.__all__) <= {*dir(hetmm)})"
+    assert python(ROOT, "-c", code) == "False True\n"
+
+
+def test_a_module_whose_file_was_replaced_is_left_alone_and_named(tmp_path):
+    original, other = (needed(f"scipy.linalg.{x}").__file__ for x in ("_fblas", "_flapack"))
+    copy = Path(shutil.copy(original, tmp_path))
+    Script(f"""
+        import importlib.util, os, shutil, warnings
+        import scipy.linalg.blas
+        spec = importlib.util.spec_from_file_location("scipy.linalg._fblas", "{copy}")
+        blas = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        for upgrade in "{original}", "{other}", os.devnull:
+            os.replace(shutil.copy(upgrade, "{tmp_path}/new"), "{copy}")
+            with warnings.catch_warnings(record=True) as caught, hetmm.accelerate() as acceleration:
+                assert (blas.sgemm(1, ONES, ONES) == 300).all()
+            assert "scipy.linalg._fblas alone: its file has been replaced" in acceleration.summary()
+    """).assert_succeeds()
+
+
+def test_lazily_bound_routines_stay_hooked():
+    needed("scipy")
+    Script("""
+        import os
+        sys.setdlopenflags(os.RTLD_LAZY)
+        from scipy.linalg.blas import sgemm
+        with hetmm.accelerate(hetmm.Scheduler([])) as acceleration:
+            large = np.ones((820, 820), "float32")
+            for a in ONES, large, ONES, large:
+                assert (sgemm(1, a, a) == len(a)).all()
+        assert "saw 2 products" in acceleration.summary()
+        assert (sgemm(1, ONES, ONES) == 300).all()
+    """).assert_succeeds()
+
+
+def test_closed_schedulers_leave_no_generated_code(device):
+    Script(f"""
+        import linecache
+        for _ in range(2):
+            with hetmm.Scheduler([{device}], use_cpu=False) as scheduler:
+                assert launches(scheduler)
+        assert not [name for name in linecache.cache if "generated" in name]
+    """).assert_succeeds()
