@@ -182,5 +182,8 @@ def _give_back(top: str) -> None:
     if top in sys.modules and not _is_programs(vars(sys.modules[top])):
         for name in [x for x in list(sys.modules) if x.partition(".")[0] == top]:
             module = sys.modules.pop(name)
-            if top in _hidden:  # some, such as `threading`, must not be loaded twice
-                sys.modules.setdefault(f"{_STANDARD}.{name}", module)
+            # It is renamed, since some, such as `threading`, must not be loaded twice.
+            if top in _hidden and (spec := module.__spec__) and spec.name == name:
+                module.__name__ = spec.name = f"{_STANDARD}.{name}"
+                module.__package__ = spec.parent
+                sys.modules.setdefault(spec.name, module)
