@@ -87,8 +87,8 @@ def test_a_driver_that_is_used_leaves_every_handler(pocl_pair):
     ).assert_succeeds()
 
 
-def test_handlers_are_the_programs_even_while_a_driver_loads(driver, tmp_path):
-    """It goes on loading until the program has had its signal back, and has set another's."""
+def test_a_handler_that_is_set_while_a_driver_loads_stays(driver, tmp_path):
+    """It takes one signal, and goes on loading until the program has set another."""
     taken, seen = tmp_path / "taken", tmp_path / "seen"
     statement = f"""
         signal(SIGUSR1, swallow);
@@ -99,7 +99,6 @@ def test_handlers_are_the_programs_even_while_a_driver_loads(driver, tmp_path):
         HANDLERS
         + textwrap.dedent(f"""
         import pyopencl, threading, time
-        sigaction = ctypes.CDLL(None).sigaction  # the system's linker will be busy
         signal.signal(signal.SIGUSR1, print)
         before = handlers()
         (listing := threading.Thread(target=hetmm.devices)).start()

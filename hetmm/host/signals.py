@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from hetmm.host import threads
 
-_LOOK_SECONDS = 0.002
+_LOOK_SECONDS = 0.004
 _DRIVERS_LIBRARY = re.compile(
     "llvm|clang|opencl|pocl|intelocl|amdocl|comgr|libigc|libigdfcl|rusticl|oclgrind", re.IGNORECASE
 )
@@ -49,13 +49,14 @@ class _Handlers:
     """The program's, as last seen: each signal's action, and what Python held for it."""
 
     def __init__(self) -> None:
-        self._sigaction = ctypes.PyDLL(None).sigaction
+        # The first keeps the GIL. The second must not, since it waits while a library is loading.
+        self._sigaction, self._dladdr = ctypes.PyDLL(None).sigaction, ctypes.CDLL(None).dladdr
         self._seen = {x: (self._action(x), signal.getsignal(x)) for x in signal.valid_signals()}
 
     def take_back(self) -> None:
         for number, (action, held) in self._seen.items():
             now, holds = self._action(number), signal.getsignal(number)
-            if now[0] == action[0] or not _is_a_drivers(now[0]):
+            if now[0] == action[0] or not self._is_a_drivers(now[0]):
                 self._seen[number] = now, holds
                 continue
             if holds is not held:  # the program set one too, just before the driver did
@@ -67,16 +68,15 @@ class _Handlers:
         self._sigaction(number, None, action := _Action())
         return action
 
-
-def _is_a_drivers(handler: int) -> bool:
-    """Another thread may be loading a library that needs its own handlers, such as MPI or a JVM."""
-    place = (ctypes.c_char_p * 4)()  # a `Dl_info`, which begins with the library's path
-    if not ctypes.CDLL(None).dladdr(ctypes.c_void_p(handler), place):
-        return False
-    path = os.fsdecode(place[0] or b"")
-    try:
-        library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
-    except OSError:  # it is the interpreter
-        return False
-    is_driver = hasattr(library, "clGetExtensionFunctionAddress")
-    return is_driver or bool(_DRIVERS_LIBRARY.search(os.path.basename(path)))
+    def _is_a_drivers(self, handler: int) -> bool:
+        """Another thread may be loading a library that needs its handlers, such as MPI or a JVM."""
+        place = (ctypes.c_char_p * 4)()  # a `Dl_info`, which begins with the library's path
+        if not self._dladdr(ctypes.c_void_p(handler), place):
+            return False
+        path = os.fsdecode(place[0] or b"")
+        try:
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        except OSError:  # it is the interpreter
+            return False
+        is_driver = hasattr(library, "clGetExtensionFunctionAddress")
+        return is_driver or bool(_DRIVERS_LIBRARY.search(os.path.basename(path)))
