@@ -110,12 +110,6 @@ def test_a_package_that_fails_to_import_gets_its_traceback(python):
     assert "run.py" not in errors
 
 
-def test_a_wrong_option_ends_the_program_as_it_imports_numpy(python):
-    out, errors, status = python("-m hetmm run --devices 99 product.py")()
-    assert (out, status) == ("", 1)
-    assert errors.startswith("hetmm: error: there is no device 99")
-
-
 def test_no_program():
     hetmm_command("run --summary").assert_refused("name a script")
 

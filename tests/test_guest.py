@@ -205,6 +205,15 @@ def test_a_library_that_hetmm_calls_finds_the_programs_modules(tmp_path):
     assert python(tmp_path, "job/main.py", PYTHONPATH=path) == "18.0\n"
 
 
+def test_a_wrong_option_ends_the_program_as_it_imports_numpy(tmp_path):
+    write(tmp_path, main="import numpy; raise AssertionError")
+    command = [sys.executable, "-m", "hetmm", "run", "--devices", "99", tmp_path / "main.py"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.startswith("hetmm: error: there is no device 99")
+
+
 def test_importing_hetmm_leaves_numpy_to_the_program():
     code = "import sys, hetmm; print('numpy' in sys.modules, set(hetmm.__all__) <= {*dir(hetmm)})"
     assert python(ROOT, "-c", code) == "False True\n"

@@ -2,7 +2,10 @@
 
 import pyopencl as cl
 import pytest
+from support import launches, whole_numbers
 
+import hetmm
+from hetmm.engines.opencl import commands
 from hetmm.engines.opencl.commands import faults, wait
 from hetmm.errors import EngineFault, OutOfMemory
 
@@ -39,3 +42,21 @@ def test_the_fault_is_the_commands(ending, earlier, expected):
     with pytest.raises(EngineFault) as caught, faults():
         wait(Event(ending), [Event(x, x) for x in earlier])
     assert caught.type is expected
+
+
+def test_a_product_is_retried_after_a_wait_that_ran_out_of_memory(discrete, monkeypatch):
+    (a, b), struck = whole_numbers((2, 200, 200)), []
+    real_wait = commands.wait
+
+    def wait_once_in_vain(event, *earlier):
+        real_wait(event, *earlier)
+        if not struck:
+            struck.append(event)
+            real_wait(Event(NO_MEMORY))
+
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        scheduler.warm()
+        monkeypatch.setattr(commands, "wait", wait_once_in_vain)
+        assert (scheduler.matmul(a, b) == a @ b).all()
+        assert struck
+        assert launches(scheduler)
