@@ -232,7 +232,7 @@ def test_the_gates_learn_to_pass_brief_products(monkeypatch):
     with hetmm.Scheduler([]) as scheduler, hetmm.accelerate(scheduler) as acceleration:
         for _ in range(5):
             a @ a
-        assert seen(acceleration)[0] < 3
+        assert seen(acceleration)[0] < 4
         before = seen(acceleration)[0]
         a.astype("float16") @ a.astype("float16")
         assert seen(acceleration)[0] == before + 1

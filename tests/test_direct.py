@@ -106,7 +106,7 @@ def test_every_shape_of_a_class_is_cheap_from_its_first_call(scheduler, monkeypa
     random, layouts = np.random.default_rng(0), list(LAYOUTS.values())
     prepare(scheduler, *operands(40, 50, 60, dtype))
     for seed in range(25):
-        m, n, k = random.integers(33, 65, 3).tolist()
+        m, n, k = random.integers(17, 65, 3).tolist()
         a, b = (layouts[random.integers(3)](x) for x in operands(m, n, k, dtype, seed))
         out = np.full((m, n), np.nan, dtype)
         calls = python_calls(scheduler.matmul, a, b, out)
@@ -115,7 +115,7 @@ def test_every_shape_of_a_class_is_cheap_from_its_first_call(scheduler, monkeypa
         assert calls.total() < 400 * (1 if len(edges) == 1 else 2)
         assert total(scheduler, "flops") == 2 * m * n * k
         assert total(scheduler, "bytes_to_device") == a.nbytes + b.nbytes
-        assert (launches(scheduler) > 1) == (len(edges) > 1)
+        assert (launches(scheduler) > 1) == (len(edges) > 1 and max(m, n) > 32)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -165,7 +165,12 @@ def test_a_result_that_other_threads_convert(pocl_pair, elsewhere):
 
 def test_a_batch_is_finished_by_executing_it_again(discrete, elsewhere):
     x, shift = whole_numbers((40, 40)), np.roll(np.eye(40, dtype="float32"), 1, axis=0)
-    sweep, refusals = Sweep(("hetmm.batch", "hetmm.runtime.session", "hetmm.operands.call")), 0
+    sweep, refusals = (
+        Sweep(
+            ("hetmm.batch", "hetmm.runtime.session", "hetmm.runtime.running", "hetmm.operands.call")
+        ),
+        0,
+    )
     with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
         while True:
             batch, y = Batch(scheduler), x.copy()

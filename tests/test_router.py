@@ -70,6 +70,13 @@ def test_a_first_product_waits_for_the_gpu_only_if_it_ends_sooner_so(cached, n, 
     assert program.roster.starts  # so the next is served well too
 
 
+def test_a_wait_for_the_start_is_not_held_against_the_device():
+    program = Program()
+    program.router.waits, program.router._savable_seconds = True, 1.0
+    assert program.times(10, 2048)[0] > START_SECONDS
+    assert all(program.sides)
+
+
 def test_with_no_device_the_reason_says_so_and_brief_products_go_unseen():
     program = Program(replace(H100, accelerators=()))
     program.times(100, 2048)
@@ -196,7 +203,8 @@ def test_a_close_race_goes_to_numpy():
     on_blas = REAL.seconds(False, 768, 768, 768, "float32")
     program = Program(true=Truth(link_bytes_per_second=1e14, call_seconds=0.9 * on_blas)).warm()
     program.times(5000, 768)
-    assert sum(program.sides) < 0.015 * 5000
+    assert sum(program.sides) == 3
+    assert program.router.brief_volumes[FLOAT32] > 768**3
 
 
 def test_a_device_that_the_profile_wrongs_a_little_is_tried_at_once():

@@ -77,11 +77,13 @@ class Dispatcher:
         start, session = perf_counter(), self.session
         precision, target = session.options.precision, None if apart else out
         if volume := plain_volume(a, b, out):
-            if volume < session.brief_volumes[a.dtype]:
-                return self._leave(site, a.dtype, None, start)
+            if (brief := session.brief_volumes[a.dtype]) and self is _current:
+                settings.blas_types = brief  # the gates pass what the session would
+            if volume < brief:
+                return self._leave(site, None, start)
             choice = session.choose_plain(a, b, precision)
             if choice.as_given:
-                return self._leave(site, a.dtype, choice, start)
+                return self._leave(site, choice, start)
             if out is not None and out.shape != (len(a), b.shape[1]):
                 return None
             prepare()
@@ -101,7 +103,7 @@ class Dispatcher:
             call.perform(products.append, precision)
             choice = session.choose_product(problem := products[0].problem)
             if uses_blas and choice.as_given and problem.suits_blas and problem.floating:
-                return self._leave(site, None, choice, start)
+                return self._leave(site, choice, start)
             prepare()
             result = call.result if target is None else target
             session.perform(call if target is None else Call(a, b, target), precision, start)
@@ -113,10 +115,8 @@ class Dispatcher:
         self.summary.add(site, engines, reason, perf_counter() - start, launches)
         return outcome
 
-    def _leave(
-        self, site: Site, dtype: np.dtype | None, choice: Choice | None, start: float
-    ) -> Outcome:
-        """The original does the call. The type is given if the operands are plain matrices."""
+    def _leave(self, site: Site, choice: Choice | None, start: float) -> Outcome:
+        """The original does the call."""
         session = self.session
         cores = session.sparing_cores()
         cores.__enter__()  # if the original raises, this is dropped, which also ends it
@@ -126,7 +126,5 @@ class Dispatcher:
             self.summary.add(site, BLAS, choice or TOO_BRIEF, seconds := perf_counter() - start)
             if choice:
                 session.observe(choice, seconds)
-            if dtype is not None and self is _current:  # the gates pass what the session would
-                settings.blas_types = max(settings.blas_types, session.brief_volumes[dtype])
 
         return Outcome(None, finish)

@@ -38,12 +38,12 @@ def paced(
         needed = _take(makers, (key for user in keys for key in tasks[user].dependencies))
         if index < _ROUNDS_AHEAD or not needed:
             continue
-        gate = _add_gate(graph, (f"gate-{name}", index), rounds[index - _ROUNDS_AHEAD])
+        signal = _add_signal(graph, (f"signal-{name}", index), rounds[index - _ROUNDS_AHEAD])
         copies |= {key: clone_key(key, name) for key in needed}
         for key, task in needed.items():
             copy = task.substitute(copies, key=copies[key])
             if needed.keys().isdisjoint(task.dependencies):
-                copy = Task(copies[key], _first, copy, gate)
+                copy = Task(copies[key], _first, copy, signal)
             graph[copies[key]] = copy
     return graph | {key: task.substitute(copies) for key, task in tasks.items()}
 
@@ -81,13 +81,13 @@ def _take(graph: Graph, keys: Iterable[Hashable]) -> Graph:
     return taken
 
 
-def _add_gate(graph: Graph, gate: tuple[str, int], keys: Sequence[Hashable]) -> TaskRef:
+def _add_signal(graph: Graph, signal: tuple[str, int], keys: Sequence[Hashable]) -> TaskRef:
     """A task that ends after these. Each is noted where it ran, so that no result has to move."""
-    notes = [(f"note-{gate[0]}", gate[1], index) for index in range(len(keys))]
+    notes = [(f"note-{signal[0]}", signal[1], index) for index in range(len(keys))]
     for note, key in zip(notes, keys, strict=True):
         graph[note] = Task(note, _first, None, TaskRef(key))
-    graph[gate] = Task(gate, _first, None, *map(TaskRef, notes))
-    return TaskRef(gate)
+    graph[signal] = Task(signal, _first, None, *map(TaskRef, notes))
+    return TaskRef(signal)
 
 
 def _first(value: Any, *_: Any) -> Any:

@@ -18,22 +18,26 @@ _WIDEST_CLASS = 1024  # about the edge of a brief product's tiles
 _WORTH_A_SEARCH_SECONDS = 0.05  # ten times what one takes
 
 
-def rounded(length: int) -> int:
-    """The greatest length of its class: a power of two, or a multiple of `_WIDEST_CLASS`."""
+def rounded(length: int, base_bits: int = 2) -> int:
+    """The greatest length of its class: a power of four, or a multiple of `_WIDEST_CLASS`."""
     if length <= _WIDEST_CLASS:
-        return 1 << (length - 1).bit_length()
+        bits = (length - 1).bit_length()
+        return 1 << bits + -bits % base_bits
     return length + -length % _WIDEST_CLASS
 
 
 def largest_of(problem: Problem) -> Problem:
-    """A steady operand keeps its shape, since it must be cut alike in every product."""
-    left, right = problem.left.steady, problem.right.steady
+    """A steady operand keeps its shape, since it must be cut alike in every product.
+
+    A stack's classes end at each power of two, since its tiles are counted in whole matrices.
+    """
+    left, right, bits = problem.left.steady, problem.right.steady, 1 if problem.count > 1 else 2
     return replace(
         problem,
-        m=problem.m if left else rounded(problem.m),
-        n=problem.n if right else rounded(problem.n),
-        k=problem.k if left or right else rounded(problem.k),
-        count=rounded(problem.count),
+        m=problem.m if left else rounded(problem.m, bits),
+        n=problem.n if right else rounded(problem.n, bits),
+        k=problem.k if left or right else rounded(problem.k, bits),
+        count=rounded(problem.count, 1),
     )
 
 

@@ -30,7 +30,7 @@ CHUNK_BYTES = 32 << 20
 _LEAST_CHUNK_BYTES, _FINE_CHUNKS = 4 << 20, 4
 
 _MOST_DIRECT_TILES = 16
-_MOST_SHARED_DIRECT_BYTES = 1 << 20
+_MOST_SHARED_DIRECT_BYTES = 2 << 20
 _LONGEST_DIRECT_SECONDS = 0.05  # Ctrl-C is not seen while a direct call waits
 
 _PLAIN_LOOP_FLOPS_PER_SECOND = 5e8  # NumPy's own loops, for types that BLAS lacks

@@ -98,7 +98,7 @@ class Job:
         """Stop the engines. They may take a while, but once this returns, none writes to C."""
         self._stop()
         for work in self._works:
-            work.close_gate()
+            work.stop_writing()
 
     def _stop(self) -> None:
         self.cancelled = True

@@ -13,12 +13,10 @@ from hetmm import units
 CLEAR_WIN = 0.8
 """The devices lead only within this part of BLAS's time. They also slow the next call of BLAS."""
 
-LONG_SECONDS = 0.3
-"""A longer call is not changed much by planning, first-call costs or noise."""
-
 _CALLS = 2, 3  # that time each side. A device's first plans and its second allocates
 _REMEMBERED = 5  # calls, so that two odd ones do not move their median
 _SHARE_FOR_TRIALS = 0.01  # of the time spent, which keeps the loss to NumPy within the noise
+_FIRST_LOSS_SECONDS = 0.1  # that a first trial may risk: a quarter of what the start has cost
 
 
 class Standing(NamedTuple):
@@ -56,7 +54,7 @@ class Race:
         due, leader, paces, timed = self.standing
         recent = self._recent[side] = (*self._recent[side], seconds / work)[-_REMEMBERED:]
         self._credit_seconds += _SHARE_FOR_TRIALS * seconds if side == leader else -seconds
-        if side != due or (len(recent) < _CALLS[side] and seconds < LONG_SECONDS):
+        if side != due or len(recent) < _CALLS[side]:
             return
         # A side's first calls are slow, so until there are enough for a median the best counts.
         pace = sorted(recent)[_REMEMBERED // 2 if len(recent) == _REMEMBERED else 0]
@@ -74,5 +72,5 @@ class Race:
     ) -> bool:
         """Whether to try the side that is behind. Its first trial may lose a little on credit."""
         theirs, ours = _CALLS[side] * work * paces[side], _CALLS[side] * work * paces[not side]
-        advance = 0.0 if timed[side] else ours + min(ours, LONG_SECONDS)
+        advance = 0.0 if timed[side] else ours + min(ours, _FIRST_LOSS_SECONDS)
         return theirs < self._credit_seconds + advance

@@ -21,12 +21,13 @@ from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem, Side
 from hetmm.runtime.options import Options
 from hetmm.runtime.plans import ANY, ON_DEVICES, ON_HOST, Plans, Restriction
-from hetmm.runtime.race import CLEAR_WIN, LONG_SECONDS, Race, Standing
+from hetmm.runtime.race import CLEAR_WIN, Race, Standing
 from hetmm.runtime.starting import Starter, kind_of
 
 _CALL_SECONDS = 2.5e-4  # about the least that any device takes over a call, whatever its size
-_UNSEEN_SECONDS = 2e-3  # choosing and observing take a hundredth of a call this long
+_UNSEEN_SECONDS = 2e-3  # choosing and observing take a fiftieth of a call this long
 _START_SECONDS = 0.4  # what a GPU's start and its driver's exit take from a program, measured
+_LONG_SECONDS = 0.3  # NumPy sees no Ctrl-C during a product, and a plan costs one this long nothing
 
 _FORKED = "BLAS ran it, since OpenCL does not survive a fork."
 _NO_KERNEL = "NumPy ran it, since no kernel takes its type."
@@ -86,8 +87,6 @@ class _Entry(NamedTuple):
     devices: str
     """The names of those in the race. Until any is ready there are none, and `why` says why."""
     why: str
-    guess: float
-    """The devices' pace, by their profiles."""
     long: bool
     """Whether BLAS is predicted to take long over each product."""
     plain: bool
@@ -153,7 +152,8 @@ class Router:
             entry = self._table[key] = self._enter(operation, operation.problem(dtype, sizes))
         standing = entry.race.standing
         if entry.why and self._start_if_repaid(operation, dtype, sizes, standing, work):
-            return self.choose(operation, dtype, sizes)
+            choice = self.choose(operation, dtype, sizes)  # its time is no guide to later calls'
+            return choice._replace(why=str(choice), entry=None)
         if standing.side:
             return Choice(True, ON_DEVICES, standing, False, False, entry, dtype, work)
         why, long = entry.why or standing, entry.long
@@ -161,14 +161,14 @@ class Router:
 
     def observe(self, choice: Choice, seconds: float) -> None:
         """`seconds` is all that the caller waited, planning included."""
-        on_devices, _, _, as_given, _, entry, dtype, work = choice
+        side, _, _, as_given, _, entry, dtype, work = choice
         if entry is None:
             return
-        entry.race.observe(on_devices, work, seconds)
-        _, _, (on_blas, _), (timed, _) = entry.race.standing
-        if entry.why:
-            self._savable_seconds += _saving(on_blas, entry.guess) * work
-        brief = _UNSEEN_SECONDS if entry.guess > 2 * on_blas else _CALL_SECONDS
+        entry.race.observe(side, work, seconds)
+        due, _, (on_blas, on_devices), (timed, _) = entry.race.standing
+        saving = _saving(on_blas, on_devices) * work
+        self._savable_seconds += saving if entry.why else 0.0
+        brief = _CALL_SECONDS if due or saving else _UNSEEN_SECONDS
         if as_given and timed and on_blas * work < brief and entry.plain and dtype in self._tiny:
             volume = max(self.brief_volumes[dtype], work + 1)
             self.brief_volumes[dtype] = min(volume, self.unplanned_volume)
@@ -199,7 +199,7 @@ class Router:
         why = _FORKED if hardware.forked else _required(option, on_devices)
         if on_devices:
             return Choice(True, ANY, why)
-        long = plans.get(problem, ON_HOST).plan.predicted_seconds > LONG_SECONDS * problem.count
+        long = plans.get(problem, ON_HOST).plan.predicted_seconds > _LONG_SECONDS * problem.count
         return Choice(False, ON_HOST, why, self._is_as_given(long), long)
 
     def _enter(self, operation: Operation, problem: Problem) -> _Entry:
@@ -216,8 +216,8 @@ class Router:
             on_devices = math.inf
         race = Race((on_blas / work, on_devices / work), open_=not why)
         plain = operation.like.suits_blas and problem.count == 1
-        long = on_blas > LONG_SECONDS * problem.count
-        return _Entry(race, devices, why, on_devices / work, long, plain)
+        long = on_blas > _LONG_SECONDS * problem.count
+        return _Entry(race, devices, why, long, plain)
 
     def _why_no_race(self, problem: Problem) -> str:
         plans, starting = self._plans, self._roster.starts.get(kind_of(problem))

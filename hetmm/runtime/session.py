@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from time import perf_counter, sleep
+from time import perf_counter
 
 import numpy as np
 import numpy.typing as npt
@@ -16,34 +14,28 @@ import numpy.typing as npt
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Meter
 from hetmm.errors import warn_caller
-from hetmm.host import processor
 from hetmm.operands.arguments import narrow_name, result_dtype, summed_in
 from hetmm.operands.call import Call, Product
 from hetmm.operands.plain import likeness, may_go_direct
 from hetmm.planning import planner
 from hetmm.planning.classes import rounded
-from hetmm.planning.machine import BLAS, BLAS_SCRATCH_BYTES
+from hetmm.planning.machine import BLAS_SCRATCH_BYTES
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem, Side
 from hetmm.profiles.schema import Device
 from hetmm.runtime import options, routing
 from hetmm.runtime.engines import Engines
 from hetmm.runtime.inventory import Allotment, Inventory
-from hetmm.runtime.job import Job, Prepared
 from hetmm.runtime.plans import ANY, Plans, Restriction
-from hetmm.runtime.progress import Callback, Progress, bar
 from hetmm.runtime.report import TOO_BRIEF, Reason, Recorder, Recording, Report
 from hetmm.runtime.roster import Roster
 from hetmm.runtime.routing import Choice, Router
+from hetmm.runtime.running import Runner
 from hetmm.runtime.starting import Starter
 from hetmm.runtime.trace import Trace
 
-_CALLBACK_SECONDS = 0.1  # a callback that lasts longer may be waiting for another thread's product
 _ROOM_TO_OVERFLOW = 2**12  # for rounding, complex numbers and the sums of Winograd's recursion
 _WORTH_SCANNING_BYTES = 256 << 10
-_NOTHING = contextlib.nullcontext()
-
-Routed = tuple[Product, Choice, Prepared]
 
 
 class Session:
@@ -58,7 +50,6 @@ class Session:
         limit = given.memory_limit if isinstance(given.memory_limit, int) else BLAS_SCRATCH_BYTES
         self.scratch_bytes = min(limit, BLAS_SCRATCH_BYTES)
         """What a product that needs no plan may allocate."""
-        self._watched: list[weakref.ref[Progress]] = []
         self._equip(None)
 
     def _equip(self, allotment: Allotment | None) -> None:
@@ -68,7 +59,8 @@ class Session:
         self.plans = Plans(self.options, self.inventory, self.roster)
         self.starter = Starter(self.inventory, self.engines, not self.options.deterministic)
         self.router = router = Router(self.options, self.plans, self.starter)
-        self.choose = router.choose
+        self._runner = Runner(self.options, self.engines, self.plans, self.starter, router)
+        self.choose, self.sparing_cores = router.choose, self.starter.sparing_cores
         self.brief_volumes = router.brief_volumes
         self.pinned_volume, self.unplanned_volume = router.pinned_volume, router.unplanned_volume
         weakref.finalize(self, _close, self.starter, self.engines, ending=True)
@@ -101,15 +93,6 @@ class Session:
         self.router.observe(choice, seconds)
         if self.roster.news:
             self.tell_news()
-
-    def sparing_cores(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps a call of BLAS. It leaves a core to each start that is under way.
-
-        BLAS's threads wait for one another, so one that shared its core would slow them tenfold.
-        """
-        if not (starts := sum(self.roster.starts.values())):
-            return _NOTHING
-        return processor.blas_held_to(max(2, self.inventory.host_only.host.cores - starts))
 
     def ran_on_numpy(self, choice: Choice | None, flops: int, start: float) -> None:
         """Leave the report of a call that NumPy did. One with no choice was too brief for one."""
@@ -190,11 +173,11 @@ class Session:
         def multiply(product: Product) -> None:
             problem = product.problem
             chosen = choice or self.choose_product(problem)
-            prepared = self._prepared(problem, chosen)
+            prepared = self._runner.prepared(problem, chosen)
             if kind:
                 sizes = problem.m, problem.n, problem.k
                 product.signature = self._signature(kind, sizes, prepared.of_class)
-            self._run([(product, chosen, prepared)], recording, start)
+            self._runner.run([(product, chosen, prepared)], recording, start)
 
         with self.recording(call.shapes, start) as recording:
             call.perform(multiply, precision)
@@ -206,19 +189,7 @@ class Session:
         self, products: Sequence[Product], recording: Recording, only: Restriction = ANY
     ) -> None:
         """Products that are free of one another. Devices take them as one job, to overlap them."""
-        together, start = [], perf_counter()
-        for product in products:
-            choice = self.choose_product(product.problem, only)
-            prepared = self._prepared(product.problem, choice)
-            tiling = prepared.plan.tiling
-            streams = any(blocking.group for blocking in tiling.blockings.values())
-            if BLAS in tiling.blockings or tiling.parts > 1 or streams:
-                self._run([(product, choice, prepared)], recording, start)
-                start = perf_counter()
-            else:
-                together.append((product, choice, prepared))
-        if together:
-            self._run(self._spread(together), recording, start)
+        self._runner.run_all(products, recording, only)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """For a new result."""
@@ -228,10 +199,8 @@ class Session:
         """Of the floats that this thread's last call summed. Few need to be looked at."""
         if _ROOM_TO_OVERFLOW * k * self.recorder.largest_term < float(np.finfo(result.dtype).max):
             return True
-        engines, suits = (
-            self.engines,
-            result.nbytes >= _WORTH_SCANNING_BYTES and result.flags.carray,
-        )
+        engines = self.engines
+        suits = result.nbytes >= _WORTH_SCANNING_BYTES and result.flags.carray
         if suits and (largest := engines.turns.take(engines.copying.largest, result)) is not False:
             return bool(largest < np.inf)
         return bool(np.isfinite(result).all())
@@ -275,10 +244,8 @@ class Session:
         """Start all the devices for cubes of this type. Returns the kernel of each that works."""
         if hardware.forked:
             return {}
-        problem, devices = (
-            self._problem(size, size, size, dtype, None),
-            self.plans.machine().accelerators,
-        )
+        problem = self._problem(size, size, size, dtype, None)
+        devices = self.plans.machine().accelerators
         best = {x.name: kernels[0].name for x in devices if (kernels := x.kernels(problem))}
         self.router.waits = True
         running = self.starter.wait_for_kernels(problem, best)
@@ -307,96 +274,6 @@ class Session:
             right=side,
             narrow_result=narrow_name(result, summed),
         )
-
-    def _prepared(self, problem: Problem, choice: Choice) -> Prepared:
-        """A plan whose devices are ready. Starting them may measure them, and so change it."""
-        prepared = self.plans.get(problem, choice.only)
-        while choice.on_devices and self.starter.wait_for(prepared.plan):
-            prepared = self.plans.get(problem, choice.only)
-        return prepared
-
-    def _run(
-        self,
-        routed: Sequence[Routed],
-        recording: Recording,
-        start: float,
-        callback: Callback | None = None,
-    ) -> None:
-        progress = None
-        if (wanted := callback or self.options.progress) and not self._in_callback():
-            if wanted is True:
-                with bar("Multiplying") as draw:
-                    return self._run(routed, recording, start, draw)
-            progress = Progress(wanted, sum(product.problem.flops for product, *_ in routed))
-            self._watched = [*filter(weakref.ref.__call__, self._watched), weakref.ref(progress)]
-
-        _, choice, prepared = routed[0]
-        machine = prepared.plan.machine if len(routed) == 1 else self.plans.machine(choice.only)
-        planned, predicted = [], 0.0
-        for product, its_choice, its in routed:
-            no_device = its_choice.on_devices and its.plan.engines == (BLAS,)
-            recording.explain(routing.NO_DEVICE if no_device else its_choice, product.problem.flops)
-            planned.append((product, its))
-            predicted += its.plan.predicted_seconds
-        while self.roster.news:
-            recording.warnings.append(self.roster.news.pop(0))
-        job = Job(planned, machine, recording, progress, not self.options.deterministic)
-        if prepared.plan.engines != (BLAS,):
-            self.engines.run(job.run, job)
-        else:
-            with self.sparing_cores():
-                job.run(self.engines)  # BLAS needs no turn
-        scale = (perf_counter() - start) / predicted  # each is taken to have had its share
-        for _, its_choice, its in routed:
-            self.router.observe(its_choice, scale * its.plan.predicted_seconds)
-        return None
-
-    def _in_callback(self) -> bool:
-        """Whether a callback made this call. If so, calling it in turn might never end."""
-        deadline = perf_counter() + _CALLBACK_SECONDS
-        for reference in self._watched:
-            while (progress := reference()) and progress.teller and not progress.silenced:
-                if progress.teller == threading.get_ident() or perf_counter() > deadline:
-                    return True
-                sleep(_CALLBACK_SECONDS / 100)
-        return False
-
-    def _spread(self, routed: Sequence[Routed]) -> Sequence[Routed]:
-        """Move each one-device product to the device that would finish it first.
-
-        Those that share an operand stay together, so that it is uploaded once.
-        """
-        if len(routed) == 1:
-            return routed
-        plans, machine = self.plans, self.plans.machine(routed[0][1].only)
-        if len(machine.accelerators) == 1 or machine.k1 is not None:
-            return routed
-        busy = {device.name: 0.0 for device in machine.accelerators}
-        homes: dict[Hashable, Sequence[str]] = {}
-
-        def finish_time(prepared: Prepared) -> float:
-            plan = prepared.plan
-            fits = not any(blocking.group for blocking in plan.tiling.blockings.values())
-            return (
-                busy.get(plan.engines[0], math.inf) + plan.predicted_seconds if fits else math.inf
-            )
-
-        spread = []
-        for product, choice, prepared in routed:
-            problem = product.problem
-            sides = (product.left, problem.left), (product.right, problem.right)
-            shared = next((source.name for source, side in sides if side.shared), None)
-            if len(prepared.plan.engines) == 1:
-                names = homes.get(shared) or busy
-                choices = [plans.get(problem, choice.only._replace(device=x)) for x in names]
-                best = min(choices, key=finish_time)
-                prepared = best if finish_time(best) < math.inf else prepared
-                if shared:
-                    homes[shared] = prepared.plan.engines
-            for name in prepared.plan.engines:
-                busy[name] += prepared.plan.predicted_seconds
-            spread.append((product, choice, prepared))
-        return spread
 
 
 def _close(starter: Starter, engines: Engines, ending: bool) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from hetmm.engines.precompiling import Compilation, has_built_anything
 from hetmm.engines.protocol import Engine
 from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.host import processor
 from hetmm.host.threads import in_background
 from hetmm.planning.machine import BLAS, Accelerator
 from hetmm.planning.plan import Plan
@@ -26,6 +27,9 @@ from hetmm.runtime.roster import with_fallbacks
 
 _FIRST_COMPILE_SECONDS = 12.0  # of the copying loops and one type's kernels, measured on an H100
 _LONGEST_FORK_WAIT_SECONDS = 20.0  # the forking thread may hold an import that the step needs
+_ALL_CORES = contextlib.nullcontext()
+
+Step = contextlib.AbstractContextManager[None]
 
 _stepping = threading.RLock()
 """Held through each step, so that no child inherits half an import or a driver's locks."""
@@ -75,6 +79,15 @@ class Starter:
         if kind not in starts and in_background(self._serve, problem, starts):
             starts.setdefault(kind, True)
             self._roster.changed()
+
+    def sparing_cores(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps a call of BLAS. It leaves a core to each start that is under way.
+
+        BLAS's threads wait for one another, so one that shared its core would slow them tenfold.
+        """
+        if not (starts := sum(self._roster.starts.values())):
+            return _ALL_CORES
+        return processor.blas_held_to(max(2, self._inventory.host_only.host.cores - starts))
 
     def stop(self) -> None:
         """Once this returns, no start that has begun touches an engine or a driver."""
@@ -182,9 +195,6 @@ class Starter:
             in_turn(self._warm_all, problem, {name: kernel})
         except EngineFault as fault:
             in_turn(engines.dismiss, name, roster.news, fault)
-
-
-Step = contextlib.AbstractContextManager[None]
 
 
 def kind_of(problem: Problem) -> Hashable:

@@ -1,4 +1,4 @@
-"""One engine's part in a job: its tasks, the gate to C, and the ledger of what has reached C."""
+"""One engine's part in a job: its tasks, its only way to write to C, and what has reached C."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class LaneWork:
         self.job = object()
         self.await_writes: Callable[[], None] | None = None
         self.stopped = self.declined = False
-        self._gate = threading.RLock()  # Ctrl-C may leave it held by the thread that cancels
+        self._writing = threading.RLock()  # Ctrl-C may leave it held by the thread that cancels
         self._lines: dict[Tile, int] = {}
         """Of each tile, those that are committed."""
 
@@ -45,7 +45,7 @@ class LaneWork:
         return iter(self.lane.tasks)
 
     def write(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        with self._gate:
+        with self._writing:
             self.check()
             return action(*arguments)
 
@@ -62,10 +62,10 @@ class LaneWork:
     def ended(self) -> None:
         """The engine has returned or raised."""
 
-    def close_gate(self) -> None:
+    def stop_writing(self) -> None:
         """Once this returns, the engine writes nothing more to C, however long it takes to stop."""
         self.stopped = True
-        with self._gate:
+        with self._writing:
             if self.await_writes:
                 self.await_writes()
 
