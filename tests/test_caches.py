@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pyopencl as cl
 from processes import ROOT, Script
 
-from hetmm.engines.opencl import driver_caches
+import hetmm
+from hetmm.engines.opencl import discovery, driver_caches
+from hetmm.engines.opencl.kernels import programs
 
 MULTIPLY = "assert launches(hetmm.Scheduler([pocl()], use_cpu=False))"
 WITHOUT_NUMBA = f"{MULTIPLY}; assert 'numba' not in sys.modules"
@@ -87,3 +89,16 @@ def test_a_gpus_kernels_are_compiled_once_where_its_driver_may_keep_none(tmp_pat
     monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-g")
     assert compiles()
     assert [compiles(platform="NVIDIA CUDA") for _ in range(2)] == [True, True]
+
+
+def test_a_program_is_built_from_its_cached_binary(tmp_path, monkeypatch, pocl_pair):
+    """PoCL builds both, while the cache takes it for a GPU."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(driver_caches, "cl", SimpleNamespace(**vars(cl)))
+    driver_caches.cl.device_type = SimpleNamespace(CPU=0)
+    monkeypatch.setattr(programs, "source_of", lambda *_: "__kernel void nothing() {}")
+    handle = discovery.context(hetmm.devices()[pocl_pair[0]]).devices[0]
+    first, second = (programs.load_program(cl.Context([handle]), [], {}) for _ in range(2))
+    assert first.source
+    assert not second.source
+    assert second.kernel_names == "nothing"

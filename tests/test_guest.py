@@ -1,6 +1,7 @@
 """The process is the program's own: its signals, imports and environment are as without hetmm."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -258,3 +259,71 @@ def test_closed_schedulers_leave_no_generated_code(device):
                 assert launches(scheduler)
         assert not [name for name in linecache.cache if "generated" in name]
     """).assert_succeeds()
+
+
+@pytest.mark.parametrize("first", ["numpy", "scipy.linalg", "pyopencl", "hetmm.batch"])
+def test_what_a_program_sets_before_its_imports_takes_effect(first, tmp_path, device):
+    main = f"""
+        import os, sys
+        assert "numpy" not in sys.modules
+        os.environ["OPENBLAS_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+        import {first}, numpy as np, threadpoolctl, hetmm
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        print({{pool["num_threads"] for pool in pools}})
+        np.ones((2, 2)) @ np.ones((2, 2))
+        print(hetmm.default_scheduler().report.engines[0].launches)
+    """
+    write(tmp_path, main=main)
+    flags = "--devices", device, "--no-cpu", "--memory-limit", "1GiB"
+    assert python(tmp_path, "-m", "hetmm", "run", *flags, "main.py") == "{1}\n1\n"
+
+
+@pytest.mark.parametrize("patch", ["patch_all()", "patch_all(thread=False)"])
+@pytest.mark.parametrize("way", ["-m hetmm run main.py", "main.py"])
+def test_products_run_on_devices_under_gevent(patch, way, tmp_path, pocl_pair):
+    needed("gevent")
+    main = f"""
+        import sys
+        if sys.orig_argv[1] != "-m":
+            import hetmm.scheduler
+        from gevent import monkey; monkey.{patch}
+        import gevent, hetmm, numpy as np
+
+        def launches(n):
+            a = np.ones((n, n), "float32")
+            assert (scheduler.matmul(a, 2 * a) == 2 * n).all()
+            return sum(engine.launches for engine in scheduler.report.engines)
+
+        with hetmm.Scheduler({pocl_pair}, k0=0, k1=0, recursion_point=128) as scheduler:
+            jobs = [gevent.spawn(launches, n) for n in (300, 301, 302)]
+            print(launches(303) > 0, all(job.get() for job in jobs))
+        with hetmm.Scheduler({pocl_pair[:1]}) as scheduler:
+            scheduler.warm()
+    """
+    write(tmp_path, main=main)
+    assert python(tmp_path, *way.split()) == "True True\n"
+
+
+def test_the_environment_stays_as_it_was(pocl_pair):
+    Script(
+        """
+        import os, subprocess
+
+        def environment():
+            return dict(os.environ), set(subprocess.check_output("env").splitlines())
+
+        before = environment()
+        with hetmm.accelerate(), hetmm.Scheduler([pocl()], k0=0, k1=0) as scheduler:
+            assert launches(scheduler)
+        assert environment() == before, environment()[1] ^ before[1]
+        """,
+        PYOPENCL_HOME=None,
+        KMP_DUPLICATE_LIB_OK=None,
+    ).assert_succeeds()
+
+
+def test_threads_and_locks_come_from_one_place():
+    """gevent would replace any others. Dask's tasks and the measuring commands are not at risk."""
+    others = re.compile(r"threading\.(Thread|R?Lock|get_ident)\b|time\.sleep|time import .*sleep")
+    files = (x for x in (ROOT / "hetmm").rglob("*.py") if x.parent.name not in ("dask", "tuning"))
+    assert [x.name for x in files if others.search(x.read_text("utf-8"))] == ["threads.py"]

@@ -21,16 +21,13 @@ import numpy as np
 from hetmm import resources
 from hetmm.engines import hardware
 from hetmm.errors import EngineFault
-from hetmm.host import processor
+from hetmm.host import children, processor
 from hetmm.host.copier import Helpers
 from hetmm.host.threads import in_background
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _LOOK_SECONDS = 0.05
 _HOST_FOLDER = Path(processor.__file__).parent
-
-# With `-m` it would import from the working folder, which the program itself may not.
-_COMMAND = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as x; x.main()"
 
 
 class Compilation:
@@ -42,7 +39,7 @@ class Compilation:
         self._request = device, profile, dtype
         # A CPU's driver is PoCL as a rule, whose cache is off.
         cached = device.kind != "cpu" and not device.simulated
-        possible = hasattr(os, "posix_spawn") and _is_python(sys.executable)
+        possible = children.are_possible()
         self._stem = _folder() / f"built-{_key(*self._request)}"
         self._marks = {x: Path(f"{self._stem}-{x}") for x in kernels if cached and possible}
         self._spawned = False
@@ -73,7 +70,7 @@ class Compilation:
                 self._spawned = True
                 request.write(pickle.dumps((*self._request, self._marks)))
                 request.seek(0)
-                _spawn(request.fileno())
+                in_background(children.reap, children.spawn(__name__, {0: request.fileno()}))
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return True
@@ -90,37 +87,12 @@ def _folder() -> Path:
     return platformdirs.user_cache_path("hetmm")
 
 
-def _is_python(executable: str | None) -> bool:
-    """In a frozen or embedding program, it would start that program again."""
-    return Path(executable or "").name.startswith("python") and not hasattr(sys, "frozen")
-
-
 def _key(device: Device, profile: DeviceProfile, dtype: np.dtype) -> str:
     files = (*resources.folder("opencl_kernels").glob("*.cl"), *_HOST_FOLDER.glob("*.py"))
     sources = hashlib.sha256(b"".join(each.read_bytes() for each in sorted(files))).digest()
     shapes = [sorted(kernel.parameters.items()) for kernel in profile.kernels]
     facts = sources, device.name, device.driver, processor.name(), dtype.name, shapes
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-def _spawn(request: int) -> None:
-    """Not by `fork`, which would stop BLAS's threads in mid-product. It holds none of our pipes."""
-    path = os.pathsep.join([str(_HOST_FOLDER.parents[1]), *filter(None, sys.path)])
-    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
-    silenced = [(os.POSIX_SPAWN_OPEN, x, os.devnull, os.O_WRONLY, 0) for x in (1, 2)]
-    helper = os.posix_spawn(
-        sys.executable,
-        [sys.executable, "-c", _COMMAND],
-        environment,
-        file_actions=[(os.POSIX_SPAWN_DUP2, request, 0), *silenced],
-        setpgroup=0,  # so that Ctrl-C does not reach it
-    )
-    in_background(_reap, helper)
-
-
-def _reap(helper: int) -> None:
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(helper, 0)
 
 
 def main() -> None:

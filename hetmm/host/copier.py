@@ -7,14 +7,13 @@ import functools
 import math
 import struct
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hetmm.host import table
-from hetmm.host.threads import Workers
+from hetmm.host.threads import Thread, Workers, new_thread
 from hetmm.profiles.kernels import Extent
 
 _BAND_BYTES = 1 << 20
@@ -108,10 +107,10 @@ class Helpers:
             self._threads.pop()
             _free_lock(int(self.rows[table.FIRST_HELPER + len(self._threads), table.LOCK]))
 
-    def _start(self, helper: int) -> threading.Thread:
+    def _start(self, helper: int) -> Thread:
         self.rows[table.FIRST_HELPER + helper, table.LOCK] = lock = _allocate_lock()
         ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-        thread = threading.Thread(target=self._serve, args=[helper], name="hetmm-copy", daemon=True)
+        thread = new_thread("hetmm-copy", self._serve, helper)
         thread.start()
         return thread
 

@@ -15,7 +15,7 @@ import functools
 import os
 import sys
 
-from hetmm.host import elf
+from hetmm.host import elf, processor
 
 _KNOWN_SERIES = "0.3."
 _EXPORTS = [f"{x}openblas_get_config{y}" for x in ("", "scipy_") for y in ("", "64_", "_64")]
@@ -45,10 +45,8 @@ def allow() -> None:
 
 @functools.cache
 def _find(_with_scipy: bool) -> None:
-    import threadpoolctl
-
     global _timeouts
-    for pool in threadpoolctl.ThreadpoolController().select(internal_api="openblas").info():
+    for pool in processor.thread_pools().select(internal_api="openblas").info():
         path, version = pool["filepath"], pool["version"] or ""
         if path not in _timeouts and version.startswith(_KNOWN_SERIES):
             with contextlib.suppress(elf.Unrecognised, OSError):

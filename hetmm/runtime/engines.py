@@ -13,7 +13,7 @@ import numpy as np
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Engine, Meter
 from hetmm.errors import EngineFault, OutOfMemory
-from hetmm.host.threads import uninterrupted
+from hetmm.host.threads import new_thread, uninterrupted
 from hetmm.planning.machine import BLAS
 from hetmm.runtime.copying import Copying
 from hetmm.runtime.inventory import Inventory
@@ -95,7 +95,7 @@ class Engines:
         for spare in tuple(self._spare.values()):
             spare.close(ending)
         if self.turns.take(self._close) is False:  # a callback or a finalizer cannot await its job
-            threading.Thread(target=self._close_later, daemon=False).start()
+            new_thread("hetmm-close", self._close_later, daemon=False).start()
 
     def _close_later(self) -> None:
         while self.turns.take(self._close) is False:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,9 @@ import numpy as np
 from hetmm.planning.machine import SMALLEST_MEMORY_BYTES
 from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
+from hetmm.units import spelled_limit, spelled_size
 
 PRECISIONS = ("highest", "high")
-
-_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
@@ -65,27 +63,9 @@ def _devices(value: Any, name: str) -> tuple[int, ...] | None:
     return tuple(whole_number(index, "a device's index") for index in value)
 
 
-def spelled_limit(text: str, name: str = "it") -> int | dict[int, int]:
-    """One size for every engine, or a size for each device, as in `0=2GiB,1=512MiB`."""
-    if "=" not in text:
-        return _spelled_size(text, name)
-    pairs = [pair.partition("=") for pair in text.split(",")]
-    if not all(index.strip().isdecimal() for index, _, _ in pairs):
-        raise ValueError(f"{name} must name devices by index, as in 0=2GiB,1=512MiB, not {text!r}")
-    return {int(index): _spelled_size(size, name) for index, _, size in pairs}
-
-
-def _spelled_size(text: str, name: str) -> int:
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise ValueError(f"{name} must be a size such as 500MB or 2GiB, not {text!r}")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
-
-
 def _memory_limit(value: Any, name: str) -> int | dict[int, int] | None:
     def size(limit: Any) -> int:
-        limit = _spelled_size(limit, name) if isinstance(limit, str) else limit
+        limit = spelled_size(limit, name) if isinstance(limit, str) else limit
         limit = int(limit) if isinstance(limit, float) and limit.is_integer() else limit
         return whole_number(limit, f"{name}, in bytes,", SMALLEST_MEMORY_BYTES)
 

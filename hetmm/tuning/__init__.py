@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import hetmm
 from hetmm.errors import DeviceError, EngineFault, warn_caller
-from hetmm.profiles.schema import Device, Profile
+
+if TYPE_CHECKING:
+    from hetmm.profiles.schema import Device, Profile
 
 _HOST_SHARE = 0.15
 _SEARCH_SHARE = 0.55
@@ -17,6 +20,7 @@ def tune(
     name: str, devices: Sequence[Device], seconds: float, announce: Callable[[str], None]
 ) -> Profile:
     """Measure for about `seconds`. A device that fails is left out, with a warning."""
+    from hetmm.profiles.schema import Profile
     from hetmm.tuning import device as device_tuning
     from hetmm.tuning import host as host_tuning
     from hetmm.tuning import pipeline

@@ -1,13 +1,15 @@
-"""Scheduler options as flags of the same name, and the parsers of their values."""
+"""Scheduler options as flags of the same name, and the parsers of their values.
+
+Parsing imports no NumPy, since `hetmm run` leaves that to the program.
+"""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
-from hetmm.runtime.options import PRECISIONS, Options, spelled_limit
+from hetmm.units import spelled_limit
 
 
 def whole_number(text: str) -> int:
@@ -75,7 +77,7 @@ def add_scheduler_flags(parser: argparse.ArgumentParser) -> None:
     valued("--recursion-point", "N", positive_number, "split into quadrants down to this size")
     group.add_argument(
         "--precision",
-        choices=PRECISIONS,
+        choices=("highest", "high"),
         help="`high` is faster on tensor cores, with a normwise bound (default: highest)",
     )
     turns_off("--no-tensor-cores", "tensor_cores", "use only the portable kernel")
@@ -96,5 +98,7 @@ def add_scheduler_flags(parser: argparse.ArgumentParser) -> None:
 
 def scheduler_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, so that the Scheduler's own defaults hold for the rest."""
-    names = {field.name for field in fields(Options)} - {"progress"}  # a command's own flag
+    from hetmm.runtime.options import Options
+
+    names = set(Options.__annotations__) - {"progress"}  # a command's own flag
     return {option: value for option, value in vars(arguments).items() if option in names}

@@ -137,11 +137,12 @@ class DirectPath:
 
         # The device works meanwhile. If the guard refuses, what it computes is never read.
         if not self.takes(packing.extent(first + begun - 1, since=first)):
-            cl.wait_for_events(events)
+            for event in events:
+                wait(event)
             return False
         checked = 0
         for position, index, staged in shape.unpacks:
-            wait(events[position])
+            wait(events[position], events)
             for event in events[checked:position]:  # a read can succeed after a kernel that failed
                 if event.get_info(STATUS):
                     wait(event)

@@ -40,7 +40,7 @@ def load_program(
     # A program refers to its context, so a cache kept anywhere else would keep contexts alive.
     built: dict[str, cl.Program] = vars(context).setdefault("hetmm_programs", {})
     if source not in built:
-        built[source] = _compile(context, source)
+        built[source] = driver_caches.built(context, source, partial(_compile, context, source))
     return built[source]
 
 
@@ -106,7 +106,9 @@ def _text_of(file: str) -> str:
     return _COMMENT_LINE.sub("", text)
 
 
-def _compile(context: cl.Context, source: str) -> cl.Program:
+def _compile(context: cl.Context, source: str, binary: bytes | None) -> cl.Program:
+    if binary:
+        return _built(_Program(context, context.devices, [binary]))
     program = _built(_Program(context, source))
     if _SM_90A_ONLY not in source:
         return program
