@@ -12,7 +12,6 @@ import hashlib
 import os
 import pickle
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from hetmm.engines import hardware
 from hetmm.errors import EngineFault
 from hetmm.host import children, processor
 from hetmm.host.copier import Helpers
-from hetmm.host.threads import in_background
+from hetmm.host.threads import in_background, sleep
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _LOOK_SECONDS = 0.05
@@ -52,7 +51,7 @@ class Compilation:
         """Wait a moment. True once the kernel is in the caches, or no helper will put it there."""
         if kernel not in self._marks or self._marks[kernel].exists() or not self.begin():
             return True
-        time.sleep(_LOOK_SECONDS)
+        sleep(_LOOK_SECONDS)
         return False
 
     def begin(self) -> bool:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from hetmm.host.threads import Lock
 from hetmm.operands import arguments, leases, overlap, stores
 from hetmm.operands.arguments import Argument, narrow_name, summed_in
 from hetmm.operands.chunks import Chunked, temporary
@@ -40,7 +40,7 @@ class Product:
     """Equal for products that differ only in their data, so that one's thinking serves all."""
     fresh: np.ndarray | None = None
     """The result, if it is newly allocated and so has no pages yet."""
-    turn: threading.Lock | None = None
+    turn: Lock | None = None
     """Held while a store is sliced."""
     signature: Hashable = None
     """Set if its arguments are plain matrices, for which a direct call may be prepared."""
@@ -102,7 +102,7 @@ class Call:
         self._a, self._b = left, right
         self._c = Argument.of(stores.with_axes(result.data, axes)) if axes else result
         # Stores are sliced by one thread at a time. Two writes to one Zarr chunk would lose one.
-        self._turn = threading.Lock()
+        self._turn = Lock()
 
     def perform(self, multiply: Callable[[Product], None], precision: str) -> None:
         """Fill C. `multiply` is given a product with no empty dimension, if there is one to do."""

@@ -6,13 +6,13 @@ Items are numbered along the flattened stack. Blocks are 3-D: items, rows, colum
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from hetmm.host.threads import Lock
 from hetmm.operands.arguments import Argument
 from hetmm.operands.leases import Lease
 from hetmm.operands.stores import Box, shape_of
@@ -46,7 +46,7 @@ class Source:
 
 
 def source_of(
-    argument: Argument, batch: tuple[int, ...], turn: threading.Lock, name: str
+    argument: Argument, batch: tuple[int, ...], turn: Lock, name: str
 ) -> Source:
     """The matrices, broadcast to a stack of shape `batch`. A store is sliced only with `turn`."""
     source: Source
@@ -123,7 +123,7 @@ class SlicedStack(Source):
     """Anything with `shape`, `dtype` and slicing, such as an HDF5 dataset or a Zarr array."""
 
     def __init__(
-        self, store: Any, batch: tuple[int, ...], transposed: bool, turn: threading.Lock
+        self, store: Any, batch: tuple[int, ...], transposed: bool, turn: Lock
     ) -> None:
         self.dtype = np.dtype(store.dtype)
         self._turn = turn

@@ -13,7 +13,7 @@ import numpy as np
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Engine, Meter
 from hetmm.errors import EngineFault, OutOfMemory
-from hetmm.host.threads import new_thread, uninterrupted
+from hetmm.host.threads import RLock, new_thread, uninterrupted
 from hetmm.planning.machine import BLAS
 from hetmm.runtime.copying import Copying
 from hetmm.runtime.inventory import Inventory
@@ -36,7 +36,7 @@ class Engines:
         self.copying = Copying()
         self.turns = Turns(self.copying)
         self.in_turn = self.turns.take
-        self._opening, self._spare = threading.RLock(), dict[None, Engines]()
+        self._opening, self._spare = RLock(), dict[None, Engines]()
 
     def run(self, action: Callable[[Engines], _Result], job: Occupant) -> _Result:
         """Do a job's action, which must not return False, in its turn.

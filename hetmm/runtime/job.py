@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
@@ -14,7 +13,7 @@ from hetmm.engines.blas import engine as blas
 from hetmm.engines.protocol import Stopped, Work
 from hetmm.errors import DeviceError, EngineFault, OutOfMemory
 from hetmm.host import processor
-from hetmm.host.threads import Pending
+from hetmm.host.threads import Lock, Pending
 from hetmm.operands.call import Product
 from hetmm.operands.sink import Sink
 from hetmm.operands.sources import Matrix
@@ -191,7 +190,7 @@ class Job:
         lanes, meters = [work.lane for work in works], self._recording.meters
         flops_per_term = self._products[0].problem.flops_per_term
         balancer = Balancer(lanes, lambda name: meters[name].flops / flops_per_term)
-        lock = threading.Lock()
+        lock = Lock()
         for work in works:
             work.join(lanes, balancer, lock)
 

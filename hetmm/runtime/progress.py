@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from hetmm.host.threads import Lock, get_ident
 
 Callback = Callable[[int, int], object]
 
@@ -17,7 +18,7 @@ class Progress:
         self.teller: int | None = None
         """The thread that is in the callback."""
         self._callback, self._done_flops, self._total_flops = callback, 0, total_flops
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def advance(self, flops: int) -> None:
         """Work that is done again counts again, so the total is held back for `finish`."""
@@ -30,7 +31,7 @@ class Progress:
         self._tell(self._total_flops)
 
     def _tell(self, done_flops: int) -> None:
-        self.teller = threading.get_ident()
+        self.teller = get_ident()
         self._callback(done_flops, self._total_flops)
         self.teller = None
 

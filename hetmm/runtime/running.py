@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from time import perf_counter, sleep
+from time import perf_counter
 
+from hetmm.host.threads import get_ident, sleep
 from hetmm.operands.call import Product
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
@@ -97,7 +97,7 @@ class Runner:
         deadline = perf_counter() + _CALLBACK_SECONDS
         for reference in self._watched:
             while (progress := reference()) and progress.teller and not progress.silenced:
-                if progress.teller == threading.get_ident() or perf_counter() > deadline:
+                if progress.teller == get_ident() or perf_counter() > deadline:
                     return True
                 sleep(_CALLBACK_SECONDS / 100)
         return False

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
@@ -17,7 +16,7 @@ from hetmm.engines.precompiling import Compilation, has_built_anything
 from hetmm.engines.protocol import Engine
 from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.host import processor
-from hetmm.host.threads import in_background
+from hetmm.host.threads import RLock, in_background
 from hetmm.planning.machine import BLAS, Accelerator
 from hetmm.planning.plan import Plan
 from hetmm.planning.shapes import Problem
@@ -31,7 +30,7 @@ _ALL_CORES = contextlib.nullcontext()
 
 Step = contextlib.AbstractContextManager[None]
 
-_stepping = threading.RLock()
+_stepping = RLock()
 """Held through each step, so that no child inherits half an import or a driver's locks."""
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from hetmm.engines.protocol import ACTIVITIES, Meter
 from hetmm.errors import warn_caller
-from hetmm.host.threads import uninterrupted
+from hetmm.host.threads import Lock, uninterrupted
 
 _OPENING, _CLOSING = b'{"displayTimeUnit": "ms", "traceEvents": [\n', b"\n]}\n"
 
@@ -38,7 +37,7 @@ class Trace:
         self._busy_until: dict[tuple[str, str], list[float]] = {}
         self._size_bytes: int | None = None
         """As it was left. A file of any other size is begun anew."""
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def add(self, label: str, start: float, stop: float, meters: Iterable[Meter]) -> None:
         if os.getpid() == self._writer:  # a forked child would garble its parent's file

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from hetmm.host.threads import Pending, Workers
+from hetmm.host.threads import Pending, RLock, Workers, get_ident
 from hetmm.runtime.copying import Copying
 
 _Result = TypeVar("_Result")
@@ -28,7 +27,7 @@ class Occupant(Protocol):
 
 class Turns:
     def __init__(self, copying: Copying) -> None:
-        self._copying, self._lock = copying, threading.RLock()
+        self._copying, self._lock = copying, RLock()
         self._holder: int | None = None
         self._occupant: Occupant | None = None
         self._workers: dict[str, Workers] = {}
@@ -42,7 +41,7 @@ class Turns:
 
         Ctrl-C may strike at any line, so the handler gives back whatever was taken by then.
         """
-        me = threading.get_ident()
+        me = get_ident()
         if me == self._holder or me in self._threads:
             return False
         try:

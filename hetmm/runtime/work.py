@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from hetmm.engines.protocol import Meter, Stopped
+from hetmm.host.threads import Lock, RLock
 from hetmm.operands.call import Product
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane, Task
@@ -34,7 +34,7 @@ class LaneWork:
         self.job = object()
         self.await_writes: Callable[[], None] | None = None
         self.stopped = self.declined = False
-        self._writing = threading.RLock()  # Ctrl-C may leave it held by the thread that cancels
+        self._writing = RLock()  # Ctrl-C may leave it held by the thread that cancels
         self._lines: dict[Tile, int] = {}
         """Of each tile, those that are committed."""
 
@@ -82,7 +82,7 @@ class SharedWork(LaneWork):
 
     fixed = False
 
-    def join(self, lanes: Sequence[Lane], balancer: Balancer, lock: threading.Lock) -> None:
+    def join(self, lanes: Sequence[Lane], balancer: Balancer, lock: Lock) -> None:
         """The lock guards the balancer. Only the engines' own threads take it."""
         self._lanes, self._balancer, self._lock = lanes, balancer, lock
         self._open: dict[Tile, Task] = {}

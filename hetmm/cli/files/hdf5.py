@@ -31,6 +31,7 @@ from hetmm.cli.files.replacing import (
     workspace,
     writable,
 )
+from hetmm.host.threads import sleep
 
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401 (importing it gives HDF5 the Blosc, LZ4 and Zstandard filters)
@@ -169,6 +170,6 @@ def _open(path: Path, mode: str) -> h5py.File:
         except BlockingIOError as error:
             if time.monotonic() > deadline:
                 raise ValueError(f"{path} is locked, as another program has it open") from error
-            time.sleep(0.1)
+            sleep(0.1)
         except OSError as error:
             raise ValueError(f"cannot open {path} as HDF5: {error}") from error

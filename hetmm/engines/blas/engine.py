@@ -13,7 +13,7 @@ from hetmm.engines.blas.winograd import Winograd
 from hetmm.engines.protocol import MULTIPLY, PACK, UNPACK, Meter, Work
 from hetmm.host import cblas, processor
 from hetmm.host.copier import Copier
-from hetmm.host.threads import Workers, uninterrupted
+from hetmm.host.threads import Workers, sleep, uninterrupted
 from hetmm.operands.sources import Source, suits_blas
 from hetmm.planning.shapes import Tile
 
@@ -26,7 +26,7 @@ def run(work: Work) -> None:
         recursion = None
         for task in work.tasks():
             if task is None:
-                time.sleep(_IDLE_SECONDS)
+                sleep(_IDLE_SECONDS)
                 continue
             blocking = work.lane.blockings[task.tiles[0].part]
             if blocking.levels and not recursion:

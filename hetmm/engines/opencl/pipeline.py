@@ -26,6 +26,7 @@ from hetmm.engines.opencl.script import Load, Multiply, Operation, Resident, Sto
 from hetmm.engines.opencl.transfers import Transfers, Upload
 from hetmm.engines.protocol import Stopped, Work
 from hetmm.errors import EngineFault
+from hetmm.host.threads import sleep
 from hetmm.planning import winograd
 from hetmm.planning.blocking import sums_at
 
@@ -126,7 +127,7 @@ class Pipeline:
         elif not self._idle_since:
             self._idle_since = time.perf_counter()
         elif (idle := time.perf_counter() - self._idle_since) > self._spin_seconds:
-            time.sleep(min(max(idle / 32, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
+            sleep(min(max(idle / 32, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
 
     def _await(self, event: cl.Event) -> None:
         while event.get_info(STATUS) > 0:

@@ -14,7 +14,6 @@ Only engines' own threads come here, and Ctrl-C never lands on those.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable
 
@@ -23,6 +22,7 @@ import pyopencl as cl
 
 from hetmm.engines.opencl import pinned
 from hetmm.host.copier import Channel
+from hetmm.host.threads import Lock
 from hetmm.planning import cost
 from hetmm.profiles.kernels import Extent, round_up
 
@@ -31,7 +31,7 @@ class Chunk:
     """The engine that packs it must ask for its `extent` before its channel drops the job."""
 
     def __init__(self, offset: int) -> None:
-        self.offset, self._lock = offset, threading.Lock()
+        self.offset, self._lock = offset, Lock()
         self._state: tuple[Channel, int] | Extent | None = None
         """Nothing yet; then the job that packs it; then what that found."""
 
@@ -87,7 +87,7 @@ class SharedStaging:
     """The chunks that were packed last, for those of a scheduler's engines that pin alike."""
 
     def __init__(self, context: cl.Context) -> None:
-        self._context, self._lock = context, threading.Lock()
+        self._context, self._lock = context, Lock()
         self._segments: list[_Segment] = []
         """In the order filled."""
         self._refused = False

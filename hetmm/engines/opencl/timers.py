@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -23,6 +22,7 @@ from hetmm.engines.opencl.kernels import trials
 from hetmm.engines.opencl.kernels.multiply import Kernel
 from hetmm.engines.opencl.kernels.parameters import candidate_shapes, portable_search_space
 from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.host.threads import RLock
 from hetmm.planning.cost import CHUNK_BYTES
 from hetmm.profiles.kernels import PORTABLE, sums_of
 from hetmm.profiles.rates import at_doubling_sizes, is_plainly_wrong, rounded, scaled
@@ -46,7 +46,7 @@ _NO_COPY_BYTES_PER_SECOND = 1e12  # mapping shared memory moves nothing
 
 _found: dict[Hashable, Any] = {}
 """The results of brief timings."""
-_turns: dict[int, threading.RLock] = {}
+_turns: dict[int, RLock] = {}
 """By device, so that its engines do not time one another's launches."""
 
 
@@ -118,7 +118,7 @@ class DeviceTimers:
 
     def _once(self, key: Hashable, timing: Callable[[], _Result]) -> _Result | None:
         index = self._device.index
-        with _turns.setdefault(index, threading.RLock()), contextlib.suppress(OutOfMemory):
+        with _turns.setdefault(index, RLock()), contextlib.suppress(OutOfMemory):
             if (index, key) not in _found:
                 _found[index, key] = timing()
         return _found.get((index, key))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from itertools import product
@@ -19,6 +18,7 @@ from hetmm.engines.opencl.kernels.guarded import Guarded
 from hetmm.engines.opencl.kernels.multiply import Kernel, Layout, Panel, Target
 from hetmm.engines.opencl.kernels.programs import Launch
 from hetmm.errors import EngineFault
+from hetmm.host.threads import Lock
 from hetmm.profiles.kernels import Extent
 
 # The first product spans several work-groups each way and goes round the deepest pipeline. The
@@ -36,7 +36,7 @@ _START, _END = cl.profiling_info.START, cl.profiling_info.END
 _NOISE_ENTRIES = 16381  # a prime, so that the rows of a timed block differ
 
 # CPU devices share one compiler, one cache of loaded code and the cores, so they start in turn.
-_CPU_COMPILER = threading.Lock()
+_CPU_COMPILER = Lock()
 
 
 def checked(
