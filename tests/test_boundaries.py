@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -117,6 +118,28 @@ def test_no_front_end_touches_a_private_member(part):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 touched += [ast.unparse(node)] * (ast.unparse(node.value) != "self")
     assert touched == []
+
+
+@pytest.mark.parametrize("part", [*LAYERS[0], *LAYERS[1], *LAYERS[2]])
+def test_no_front_end_reaches_through_a_session(part):
+    parts, reached = {"router", "inventory", "recorder", "roster", "plans", "starter"}, []
+    for path in [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute):  # plans and reports have `engines` too
+                of_session = "session" in ast.unparse(node.value).rpartition(".")[2]
+                if node.attr in parts or (node.attr == "engines" and of_session):
+                    reached.append(f"{path.name}: {ast.unparse(node)}")
+    assert reached == []
+
+
+def test_the_runtime_has_no_circle_of_imports():
+    paths = {f"hetmm.runtime.{x.stem}": x for x in (PACKAGE / "runtime").glob("*.py")}
+    needs = {
+        name: {x for x in paths if any(f"{y}.".startswith(f"{x}.") for y in imports_of(path))}
+        for name, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("hetmm.runtime.engines") < order.index("hetmm.runtime.job")
 
 
 def test_importing_hetmm_loads_nothing_heavy():

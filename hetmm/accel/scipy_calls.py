@@ -90,7 +90,7 @@ class _Routine(NamedTuple):
         except _Illegal:
             return None
         except BaseException as error:
-            dispatcher.session.engines.in_turn(tuple)  # so that no engine is still reading A or B
+            dispatcher.session.settle()
             if not isinstance(error, (DeviceError, MemoryError)):
                 raise
             message = f"BLAS did a {self.name} that hetmm could not: {error}"

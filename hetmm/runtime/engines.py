@@ -35,7 +35,6 @@ class Engines:
         self.started: dict[str, Engine] = {}
         self.copying = Copying()
         self.turns = Turns(self.copying)
-        self.in_turn = self.turns.take
         self._opening, self._spare = RLock(), dict[None, Engines]()
 
     def run(self, action: Callable[[Engines], _Result], job: Occupant) -> _Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -58,7 +58,6 @@ class EntryPoint:
         group_size: int | None = None,
     ) -> None:
         """`argument_types` has None for a buffer. Leave out `group_size` if any will do."""
-        self.program, self.types = program, argument_types
         self.kernel = uninterrupted(_kernel, program, name, argument_types)
         device = self.kernel.context.devices[0]
         limit = self.kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
@@ -77,15 +76,8 @@ class Launch:
         kernel.set_args(*self._arguments)
         return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, wait_for=after)
 
-    def bound(self, queue: cl.CommandQueue) -> Callable[..., cl.Event]:
-        """A function of `wait_for` alone, with a kernel of its own whose arguments are set."""
-        kernel = uninterrupted(_kernel, self._entry.program, self._entry.kernel.function_name)
-        typed = zip(self._entry.types, self._arguments, strict=True)
-        kernel.set_args(*(kind(value) if kind else value for kind, value in typed))
-        return partial(cl.enqueue_nd_range_kernel, queue, kernel, *self._sizes)
 
-
-def _kernel(program: cl.Program, name: str, types: Sequence[type | None] = ()) -> cl.Kernel:
+def _kernel(program: cl.Program, name: str, types: Sequence[type | None]) -> cl.Kernel:
     """pyopencl generates Python for each kernel, and can swallow a Ctrl-C as it does."""
     with driver_caches.without_pyopencls():
         kernel = cl.Kernel(program, name)
