@@ -37,7 +37,7 @@ void multiply(__global const char *restrict left, __global const char *restrict 
     EACH_QUAD(q) {
         real quad[4];
         UNROLL for (uint e = 0; e < 4; e++) quad[e] = (real)sums[4 * q + e] << 8 * order;
-        write_quad(quad, tile, rows, columns, patch.product, patch.row + quad_row(item, q),
+        write_quad(quad, THIS_TILE, patch.product, patch.row + quad_row(item, q),
                    patch.column + quad_column(item, q), accumulate);
     }
 }

@@ -109,6 +109,6 @@ void multiply(SLAB_ARGUMENTS) {
         uint row = patch.row + warp_row + lane / 4;
         uint column = patch.column + warp_column + lane % 4 * WIDTH;
         UNSHIFT(sums, patch, row, column);
-        write_sums(sums, tile, rows, columns, patch.product, row, column, accumulate || start > 0);
+        write_sums(sums, THIS_TILE, patch.product, row, column, accumulate || start > 0);
     }
 }

@@ -137,7 +137,7 @@ void multiply(__global const real *restrict left, __global const real *restrict 
         }
         uint row = patch.row + left_strip * STRIP + 2 * chunk;
         uint column = patch.column + right_strip * STRIP + 2 * t;
-        write_sums(sums, tile, rows, columns, patch.product, row, column, accumulate || start > 0);
+        write_sums(sums, THIS_TILE, patch.product, row, column, accumulate || start > 0);
     }
     AWAIT_COPIES(0);
 }

@@ -9,11 +9,17 @@
 // the one that it was launched for.
 #define GATE_ARGUMENTS __global uint *verdicts, uint stamp, uint if_refused
 
-#define PRODUCT_ARGUMENTS \
-    __global real *restrict tile, uint accumulate, SHAPE_ARGUMENTS, GATE_ARGUMENTS
+// The tile begins at entry `origin` of its buffer, and its rows are `pitch` entries apart.
+#define PRODUCT_ARGUMENTS                                                                     \
+    __global real *restrict tile, ulong origin, uint pitch, uint accumulate, SHAPE_ARGUMENTS, \
+    GATE_ARGUMENTS
+
+// What a function that writes to the tile takes, and is given.
+#define TILE_PARAMETERS __global real *tile, ulong origin, uint pitch, uint rows, uint columns
+#define THIS_TILE tile, origin, pitch, rows, columns
 
 #define VERDICT verdicts[stamp % VERDICTS]
-#define BELOW_DIAGONAL(patch) (upper && patch.column + PATCH_COLUMNS <= patch.row)
+#define BELOW_DIAGONAL(patch) (upper && patch.column + PATCH_COLUMNS <= upper * patch.row)
 #define SKIPPED(patch) (BELOW_DIAGONAL(patch) || (verdicts && (VERDICT == stamp) != if_refused))
 
 // Work-groups go down a band of this many patches before they move right, so that those which run

@@ -77,12 +77,12 @@ INLINE void write_chunk(__global char *planes, Chunk chunk, uint sheets, uint ea
 }
 
 // Stores or adds a quad whose first entry is (row, column) of one product, clipped to the tile.
-INLINE void write_quad(const real quad[4], __global real *tile, uint rows, uint columns,
-                       uint product, uint row, uint column, bool add) {
+INLINE void write_quad(const real quad[4], TILE_PARAMETERS, uint product, uint row, uint column,
+                       bool add) {
     UNROLL for (uint h = 0; h < 2; h++) {
         if (row + 8 * h >= rows || column >= columns) return;
-        __global real *to = tile + ((ulong)product * rows + row + 8 * h) * columns + column;
-        if (columns % 2 == 0) {
+        __global real *to = tile + origin + ((ulong)product * rows + row + 8 * h) * pitch + column;
+        if ((origin | pitch | columns) % 2 == 0) {
             PASTE(REAL, 2) pair = (PASTE(REAL, 2))(quad[2 * h], quad[2 * h + 1]);
             if (add) pair += *(__global PASTE(REAL, 2) *)to;
             *(__global PASTE(REAL, 2) *)to = pair;

@@ -108,7 +108,7 @@ void multiply(__global const real *restrict left, __global const real *restrict 
             fetch(&share, a, b, min(l + 2 * DEPTH_STEP, last));
             barrier(CLK_LOCAL_MEM_FENCE);
         }
-        write_sums(sums, tile, rows, columns, patch.product, patch.row + y * ROW_RUN,
+        write_sums(sums, THIS_TILE, patch.product, patch.row + y * ROW_RUN,
                    patch.column + x * WIDTH, accumulate || start > 0);
     }
 }
@@ -137,7 +137,7 @@ void multiply(__global const real *restrict left, __global const real *restrict 
                 size_t at = line + l * STRIP;
                 EACH_SUM(i, j) sums[i][j] += a[at + i] * *(__global const vector *)(b[j] + at);
             }
-        write_sums(sums, tile, rows, columns, patch.product, row, column, accumulate || start > 0);
+        write_sums(sums, THIS_TILE, patch.product, row, column, accumulate || start > 0);
     }
 }
 

@@ -110,5 +110,5 @@ __kernel void rebuild(RESIDUE_ARGUMENTS) {
         shift += find_scale(right + right_start, patch.right_block, columns, column + e % 2)->shift;
         quad[e] = shifted(nearest_zero(parts[e]), -shift);
     }
-    write_quad(quad, tile, rows, columns, patch.product, row, column, accumulate);
+    write_quad(quad, THIS_TILE, patch.product, row, column, accumulate);
 }

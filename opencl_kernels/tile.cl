@@ -35,10 +35,10 @@ INLINE void clear(vector sums[ITEM_ROWS][ITEM_VECTORS]) { EACH_SUM(i, j) sums[i]
 
 // Stores or adds a work-item's sums, the first of them at (row, column), clipped to the tile.
 // All loads come before all stores, so that their latencies overlap. `sums` is overwritten.
-INLINE void write_sums(vector sums[ITEM_ROWS][ITEM_VECTORS], __global real *tile, uint rows,
-                       uint columns, uint product, uint row, uint column, bool add) {
-    __global real *first = tile + ((ulong)product * rows + row) * columns + column;
-#define AT(i, j) (first + (ulong)ROW_OFFSET(i) * columns + COLUMN_OFFSET(j))
+INLINE void write_sums(vector sums[ITEM_ROWS][ITEM_VECTORS], TILE_PARAMETERS, uint product,
+                       uint row, uint column, bool add) {
+    __global real *first = tile + origin + ((ulong)product * rows + row) * pitch + column;
+#define AT(i, j) (first + (ulong)ROW_OFFSET(i) * pitch + COLUMN_OFFSET(j))
 #define INSIDE(i, j, e) (row + ROW_OFFSET(i) < rows && column + COLUMN_OFFSET(j) + (e) < columns)
     bool whole = INSIDE(ITEM_ROWS - 1, ITEM_VECTORS - 1, WIDTH - 1);
 
@@ -46,7 +46,7 @@ INLINE void write_sums(vector sums[ITEM_ROWS][ITEM_VECTORS], __global real *tile
     if (whole && WIDTH > 4) {
         if (add) EACH_SUM(i, j) sums[i][j] += load_unaligned(AT(i, j));
         EACH_SUM(i, j) store_unaligned(sums[i][j], AT(i, j));
-    } else if (whole && columns % WIDTH == 0) {
+    } else if (whole && (origin | pitch) % WIDTH == 0) {
         if (add) EACH_SUM(i, j) sums[i][j] += *(__global vector *)AT(i, j);
         EACH_SUM(i, j) *(__global vector *)AT(i, j) = sums[i][j];
     } else {

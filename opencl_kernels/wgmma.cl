@@ -147,6 +147,6 @@ void multiply(SLAB_ARGUMENTS) {
         }
         uint row = patch.row + 16 * warp + lane / 4, column = patch.column + lane % 4 * WIDTH;
         UNSHIFT(sums, patch, row, column);
-        write_sums(sums, tile, rows, columns, patch.product, row, column, accumulate || start > 0);
+        write_sums(sums, THIS_TILE, patch.product, row, column, accumulate || start > 0);
     }
 }

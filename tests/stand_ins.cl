@@ -89,7 +89,7 @@ __kernel void multiply(SLAB_ARGUMENTS) {
             sums[0][0] += (vector)(slab_product(a + at, b + at, row, column),
                                    slab_product(a + at, b + at, row, column + 1));
         UNSHIFT(sums, patch, row, column);
-        write_sums(sums, tile, rows, columns, patch.product, row, column, accumulate);
+        write_sums(sums, THIS_TILE, patch.product, row, column, accumulate);
     }
 }
 

@@ -16,6 +16,7 @@ FAMILIES = ("mma", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("wgmma", "
 class TensorCores:
     def __init__(self, device, kernels):
         self.device, self.kernels = device, kernels
+        self.on_gpu = hetmm.devices()[device].kind == "gpu"
 
     def scheduler(self, engines=1, **options):
         forced = {"use_cpu": False, "k1": 0 if engines > 1 else None}

@@ -15,7 +15,7 @@ PACKAGE = Path(hetmm.__file__).parent
 
 LAYERS = (
     ("cli", "tuning"),
-    ("batch", "mpi", "dask", "accel"),
+    ("batch", "mpi", "dask", "accel", "linalg"),
     ("scheduler",),
     ("runtime",),
     ("engines",),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import program
 
-from hetmm.engines.opencl.kernels import programs
+from hetmm.engines.opencl.kernels import leaves, programs
 from hetmm.engines.opencl.kernels.building import guard_variants, tensor_variants
 from hetmm.engines.opencl.kernels.guarded import GUARD_FILES
 from hetmm.profiles.kernels import KERNELS, sums_of
@@ -59,6 +59,13 @@ def test_it_assembles_with_its_tensor_core_instructions(files, capability, macro
     assert {"prepare", "multiply"} <= set(re.findall(r"\.entry (\w+)", ptx))
     assert TENSOR_CORE_INSTRUCTIONS[re.match("[a-z]+", files[0])[0]] in ptx
     assert macros["SHARED_BYTES"] <= 1024 * {80: 48, 89: 99, 90: 227}[capability]
+
+
+@pytest.mark.parametrize(("dtype", "capability"), [("float32", 80), ("complex128", 90)])
+def test_the_leaves_assemble_with_their_reductions_by_warp(dtype, capability, tmp_path):
+    macros = leaves.macros_for(np.dtype(dtype), leaves.GROUP_SIZES[0], capability, on_cpu=False)
+    ptx = assemble(programs.source_of(leaves.FILES, macros), capability, tmp_path)
+    assert "redux.sync" in ptx
 
 
 @pytest.mark.parametrize(("right", "wrong"), [("mma.sync", "mma.sink"), ("uint warp", "uint wrap")])

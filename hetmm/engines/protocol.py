@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from hetmm.engines.matrices import Outcome, Routine
 from hetmm.operands.call import Product
+from hetmm.planning.residence import Residence
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane, Task
 from hetmm.profiles.schema import DeviceProfile
@@ -59,7 +61,18 @@ class Meter:
             self.intervals.append((start, stop, activity))
 
 
-class Work(Protocol):
+class Watched(Protocol):
+    """What an engine needs of any call."""
+
+    meter: Meter
+    warnings: list[str]
+    """For the caller, of what the engine worked around."""
+
+    def check(self) -> None:
+        """Raise `Stopped` if the engine should stop."""
+
+
+class Work(Watched, Protocol):
     """One engine's part in a running job."""
 
     products: Sequence[Product]
@@ -67,13 +80,10 @@ class Work(Protocol):
     job: object
     """The same object for engines that run together, and for no other run."""
     lane: Lane
-    meter: Meter
     fixed: bool
     """Its tasks are exactly those of its lane."""
     alone: bool
     """No other engine is at work, so it may keep the interpreter busy as it waits."""
-    warnings: list[str]
-    """For the caller, of what the engine worked around."""
     await_writes: Callable[[], None] | None
     """Set by an engine whose writes to C go on after `write` returns. Any thread may call it."""
 
@@ -91,9 +101,6 @@ class Work(Protocol):
 
     def decline(self, tile: Tile) -> None:
         """Leave a tile, none of it committed, to another engine. This is no fault."""
-
-    def check(self) -> None:
-        """Raise `Stopped` if the engine should stop."""
 
 
 class Engine(Protocol):
@@ -143,3 +150,14 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Free everything."""
+
+
+@runtime_checkable
+class Factorizer(Protocol):
+    """An engine on which matrices can stay. Its `warm` also takes LEAVES for a kernel."""
+
+    def can_factor(self, dtype: np.dtype, kernels: Sequence[str]) -> bool:
+        """Whether `factor` would have nothing to start or to compile, with these kernels."""
+
+    def factor(self, routine: Routine, plan: Residence, work: Watched) -> Outcome:
+        """Run a routine that fits. It ends and fails as `Engine.run` does."""

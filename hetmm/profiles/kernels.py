@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 PORTABLE = "portable"
 
+LEAVES = "leaves"
+"""What a factorization needs besides the multiply kernels, which are the rows of the table."""
+
 STRIP = 16
 """The format of strips pads both rows and depth to a multiple of this."""
 

@@ -75,7 +75,7 @@ def wait(event: cl.Event, earlier: Iterable[cl.Event] = ()) -> None:
 
 
 Command = tuple[str, cl.Event, float, str, int]
-"""Its activity, its event, when it was enqueued and, if it multiplies, its kernel and flops."""
+"""Its activity, its event, when it was enqueued or 0 if it is untimed, and any kernel and flops."""
 
 
 class Commands:
@@ -86,7 +86,7 @@ class Commands:
         self.up, self.prepare, self.down, *self.multiply = self._queues
         self._tick_seconds = tick_seconds(self.up)
         self.untimed = [cl.CommandQueue(context) for _ in self._queues]
-        """For direct calls."""
+        """For direct calls, and for the arithmetic of factorizations."""
         self.unchecked: deque[Command] = deque()
         """In order, but for downloads, which their owner checks."""
         self.checked = 0
@@ -159,17 +159,21 @@ class Commands:
         (activity, event, enqueued, kernel, flops), meter = command, self.meter
         if activity == DOWNLOAD or event.get_info(STATUS):  # the host reads only downloads
             wait(event, (each[1] for each in self.unchecked))
+        if enqueued:
+            self._time(activity, event, enqueued)
+        if kernel:
+            meter.launches[kernel] = meter.launches.get(kernel, 0) + 1
+            meter.multiplied(flops)
+
+    def _time(self, activity: str, event: cl.Event, enqueued: float) -> None:
         start, stop = event.get_profiling_info(_START), event.get_profiling_info(_END)
-        tick = self._tick_seconds
+        meter, tick = self.meter, self._tick_seconds
         if meter.intervals is not None:  # place the device's clock against the host's
             began = enqueued + (start - event.get_profiling_info(_QUEUED)) * tick
             meter.intervals.append((began, began + (stop - start) * tick, activity))
         if stop > (busy_until := self._busy_until[activity]):  # two queues' time counts once
             meter.seconds[activity] += (stop - max(start, busy_until)) * tick
             self._busy_until[activity] = stop
-        if kernel:
-            meter.launches[kernel] = meter.launches.get(kernel, 0) + 1
-            meter.multiplied(flops)
 
     def end(self) -> None:
         """Check the rest, and forget the events, since those of copies hold their arrays."""

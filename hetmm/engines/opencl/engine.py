@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hetmm.engines.matrices import Outcome, Routine
 from hetmm.engines.opencl import direct, discovery, pinned
 from hetmm.engines.opencl.commands import Commands, faults
 from hetmm.engines.opencl.methods import Method, Methods
 from hetmm.engines.opencl.pipeline import Pipeline
+from hetmm.engines.opencl.resident import Resident, buffers_for
 from hetmm.engines.opencl.script import Scripts
 from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
-from hetmm.engines.protocol import Meter, Work
+from hetmm.engines.opencl.waiting import Idling
+from hetmm.engines.protocol import Meter, Watched, Work
 from hetmm.host.copier import Channel
 from hetmm.planning import cost
+from hetmm.planning.residence import Residence
+from hetmm.profiles.kernels import LEAVES
 from hetmm.profiles.schema import Device, DeviceProfile
 
 _Result = TypeVar("_Result")
@@ -52,6 +57,8 @@ class OpenCLEngine:
     def warm(self, dtype: np.dtype, kernel: str, warnings: list[str]) -> str:
         with faults():
             self._sound_state()
+            if kernel == LEAVES:
+                return LEAVES if self._methods.leaves_for(dtype, warnings) else ""
             return self._methods.get(dtype.name, kernel, 0, warnings).kernel.name
 
     def verify(self, dtype: np.dtype) -> None:
@@ -77,6 +84,15 @@ class OpenCLEngine:
         with faults():
             state = self._sound_state()
         self._guarded(state, self._run, state, work)
+
+    def can_factor(self, dtype: np.dtype, kernels: Sequence[str]) -> bool:
+        built = all((dtype.name, name, 0) in self._methods.built for name in kernels)
+        return built and dtype in self._methods.leaves and bool(self._state and self._state.sound)
+
+    def factor(self, routine: Routine, plan: Residence, work: Watched) -> Outcome:
+        with faults():
+            state = self._sound_state()
+        return self._guarded(state, self._factor, state, routine, plan, work)
 
     def can_repeat(self, signature: Hashable) -> bool:
         return (state := self._state) is not None and signature in state.scripts.direct_calls
@@ -117,6 +133,24 @@ class OpenCLEngine:
         if transfers.ring_bytes != ring_bytes:  # they hold the old rings
             scripts.direct_calls = {}
         direct.prepare(work, scripts, commands, transfers)
+
+    def _factor(self, state: _State, routine: Routine, plan: Residence, work: Watched) -> Outcome:
+        if not (kernels := self._methods.toolkit(routine.dtype, plan, work.warnings)):
+            return Outcome.DECLINED
+        commands, transfers, meter = state.commands, state.transfers, work.meter
+        sizes, ring_bytes = buffers_for(routine, plan), transfers.ring_bytes
+        meter.peak_bytes = max(meter.peak_bytes, sum(size * n for _, size, n in sizes))
+        slots = state.scripts.surrender(sizes, plan.memory_bytes, commands.up.context)
+        commands.begin(meter)
+        idling = Idling(commands, transfers, may_spin=self._device.kind != "cpu")
+        place = Resident(plan, kernels, slots, commands, transfers, idling, work.check)
+        if (outcome := place.run(routine)) is Outcome.AGAIN:
+            work.warnings.append(
+                f"{self.name} did not run its work-groups together, so its LU is slower from now on"
+            )
+        if transfers.ring_bytes != ring_bytes:
+            state.scripts.direct_calls = {}
+        return outcome
 
     def tidy(self) -> None:
         if self._state and self._state.sound:

@@ -13,13 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.opencl.kernels import trials
+from hetmm.engines.opencl.kernels import leaf_trials, trials
 from hetmm.engines.opencl.kernels.guarded import Guarded
+from hetmm.engines.opencl.kernels.leaves import Leaves
 from hetmm.engines.opencl.kernels.multiply import Kernel
 from hetmm.engines.opencl.kernels.parameters import candidate_shapes
 from hetmm.engines.opencl.kernels.passes import Passes
 from hetmm.engines.opencl.timers import DeviceTimers, Shape
-from hetmm.errors import EngineFault
+from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.planning.residence import Residence
 from hetmm.planning.winograd import SumsGuard
 from hetmm.profiles import lookup
 from hetmm.profiles.kernels import KERNELS, PORTABLE, Guard, sums_of
@@ -45,6 +47,16 @@ class Method(NamedTuple):
     """The device flushes smaller entries to zero, so it declines their tiles."""
 
 
+class Toolkit(NamedTuple):
+    """The kernels of a factorization. None of them needs the host's guard."""
+
+    leaves: Leaves
+    plain: Kernel
+    guarded: Kernel
+    least_magnitude: float
+    """Beside smaller entries, what the device flushes to zero could matter."""
+
+
 class Methods:
     """One engine's."""
 
@@ -53,6 +65,8 @@ class Methods:
         self.profile = profile
         """With what has been measured since. It is replaced, and never changed."""
         self._kernels: dict[tuple[str, np.dtype], Kernel] = {}
+        self.leaves: dict[np.dtype, Leaves | None] = {}
+        """None if they do not work here."""
         self.built: dict[tuple[str, str, int], Method] = {}
         """By the type of the result, the planned kernel, and Winograd's levels."""
 
@@ -70,6 +84,27 @@ class Methods:
             self._time_link()
             self.built[dtype, name, levels] = method
         return self.built[dtype, name, levels]
+
+    def leaves_for(self, dtype: np.dtype, warnings: list[str]) -> Leaves | None:
+        if dtype not in self.leaves:
+            try:
+                self.leaves[dtype] = leaf_trials.checked(self._timers.queue, dtype)
+            except OutOfMemory:
+                raise
+            except EngineFault as fault:
+                warnings.append(f"{self.profile.name} leaves {dtype} factors to LAPACK: {fault}")
+                self.leaves[dtype] = None
+        return self.leaves[dtype]
+
+    def toolkit(self, dtype: np.dtype, plan: Residence, warnings: list[str]) -> Toolkit | None:
+        if not (leaves := self.leaves_for(dtype, warnings)):
+            return None
+        plain, better = (self.get(dtype.name, x, 0, warnings) for x in (plan.plain, plan.guarded))
+        kernel = better.kernel if isinstance(better.kernel, Guarded) else plain.kernel
+        if isinstance(kernel, Guarded) and kernel.reserve.row.format.name != "strips":
+            kernel = kernel.with_reserve(better.fallback)
+        least = plain.least_magnitude / float(np.finfo(dtype).eps)
+        return Toolkit(leaves, plain.kernel, kernel, least)
 
     def verify(self, dtype: str) -> None:
         kernel = self.get(dtype, PORTABLE, 0, []).kernel

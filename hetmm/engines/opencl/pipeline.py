@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,17 +23,15 @@ from hetmm.engines.opencl.kernels.multiply import Layout, Panel, Target, stored_
 from hetmm.engines.opencl.memory import Allocate, Free, Slot
 from hetmm.engines.opencl.script import Load, Multiply, Operation, Resident, Store
 from hetmm.engines.opencl.transfers import Transfers, Upload
+from hetmm.engines.opencl.waiting import Idling
 from hetmm.engines.protocol import Stopped, Work
 from hetmm.errors import EngineFault
-from hetmm.host.threads import sleep
 from hetmm.planning import winograd
 from hetmm.planning.blocking import sums_at
 
 _OPERATIONS_AHEAD = 64
 _PACKS_AHEAD = 3  # enough to keep the helpers busy while this thread enqueues
 _COMMANDS_AHEAD = 96  # bounds how long the device stays busy with a job that was cancelled
-_SPIN_SECONDS = 3e-4  # a nap lasts about 0.1 ms, which only a longer wait can afford
-_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 2e-5, 1e-3
 
 
 _Block = tuple[Layout, list[Upload]]
@@ -54,8 +51,7 @@ class Pipeline:
         self._work, self._commands, self._transfers = work, commands, transfers
         self._script: Iterator[Operation | None] | None = script
         self._ahead: deque[tuple[Operation, _Block | None]] = deque()
-        self._spin_seconds = _SPIN_SECONDS if work.alone and not on_cpu else 0.0
-        self._idle_since = 0.0
+        self._idling = Idling(commands, transfers, may_spin=work.alone and not on_cpu)
         self._guarded: set[Guarded] = set()
 
     def run(self) -> None:
@@ -93,7 +89,7 @@ class Pipeline:
             (transfers.due or transfers.arriving or transfers.landing)
             and transfers.collect(self._work)
         ):
-            self._idle_since = 0.0
+            self._idling.end()
             return True
         return False
 
@@ -119,15 +115,8 @@ class Pipeline:
             self._rest()
 
     def _rest(self) -> None:
-        """Wait a little, usefully if possible."""
         self._work.check()
-        commands, transfers = self._commands, self._transfers
-        if commands.check_next() or transfers.assist():
-            self._idle_since = 0.0
-        elif not self._idle_since:
-            self._idle_since = time.perf_counter()
-        elif (idle := time.perf_counter() - self._idle_since) > self._spin_seconds:
-            sleep(min(max(idle / 32, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
+        self._idling.rest()
 
     def _await(self, event: cl.Event) -> None:
         while event.get_info(STATUS) > 0:

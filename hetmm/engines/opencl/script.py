@@ -141,6 +141,22 @@ class Scripts:
         self._carry_out(context)
         return taken if all(map(all, taken)) else None
 
+    def surrender(
+        self, wanted: Sequence[tuple[str, int, int]], limit_bytes: int, context: Any
+    ) -> list[list[Slot]]:
+        """As `lend`, for a long call. If need be, the panels of kept operands make way."""
+        pool = self._pool
+        while (slots := self.lend(wanted, limit_bytes, context)) is None:
+            if not self._residents:
+                raise OutOfMemory("the matrices would pass the memory limit")
+            while self._residents:
+                pool.give(self._residents.popitem()[1].slot)
+        pool.shrink_to(pool.used_bytes + IDLE_BYTES)
+        self._carry_out(context)
+        if pool.held_bytes > IDLE_BYTES:
+            self.forget()  # so that the next product trims the pool
+        return slots
+
     def _carry_out(self, context: Any) -> None:
         """Do now what the pool has decided. Nothing may be running."""
         for operation in self._pool.operations:

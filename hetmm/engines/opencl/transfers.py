@@ -58,7 +58,8 @@ class Upload:
 class _Download:
     """One chunk of a tile."""
 
-    tile: Tile
+    tile: Tile | np.ndarray
+    """Or the array that takes it as it is."""
     slot: Slot
     first_line: int
     shape: Shape
@@ -149,7 +150,7 @@ class Transfers:
             self.unpacked += uploads
         return uploads
 
-    def pack_next(self, work: Work) -> bool:
+    def pack_next(self, work: Work | None = None) -> bool:
         """Have the helpers begin on the next chunk, if there is room for it."""
         upload = self.unpacked[0]
         if len(self.packing) >= JOBS:
@@ -211,14 +212,21 @@ class Transfers:
             self.due.append(_Download(tile, slot, line, part, dtype, needs, rectangle))
             slot.downloads += 1
 
-    def collect(self, work: Work) -> bool:
+    def fetch_into(self, block: np.ndarray, slot: Slot) -> None:
+        """Queue a download of one plane, which is not known to be good until all is checked."""
+        for line, shape in chunks(block.shape, block.itemsize):
+            piece = block[:, line : line + shape[1]]
+            self.due.append(_Download(piece, slot, line, shape, block.dtype, 0, None))
+            slot.downloads += 1
+
+    def collect(self, work: Work | None = None) -> bool:
         """Move downloads on, and commit one that has arrived. False if none could move."""
-        moved = False
+        moved, meter = False, self._commands.meter
         while self.landing and self._unpacking.is_done(self.landing[0][0]):
             start = max(self.landing.popleft()[1], self._unpacked_at)
             self._down_ring.free_oldest()
             self._unpacked_at, moved = time.perf_counter(), True
-            work.meter.spent(UNPACK, start, self._unpacked_at)
+            meter.spent(UNPACK, start, self._unpacked_at)
         while self.due and self._start(work, self.due[0]):
             moved = True
         if not self.arriving or self.arriving[0].command[1].get_info(STATUS) > 0:
@@ -228,12 +236,15 @@ class Transfers:
         tile, first_line, shape = download.tile, download.first_line, download.shape
         self._commands.check_until(download.needs)
         self._commands.check(download.command)
-        work.meter.bytes_from_device += shape[0] * shape[1] * shape[2] * download.dtype.itemsize
-        if not download.rectangle:
-            start, sink = time.perf_counter(), work.products[tile.part].sink
-            piece = tile.piece(first_line, shape)
-            work.write(sink.write, piece, download.array, self._unpacking)
-        work.committed(tile, first_line + shape[0] * shape[1])
+        meter.bytes_from_device += shape[0] * shape[1] * shape[2] * download.dtype.itemsize
+        start = time.perf_counter()
+        if isinstance(tile, np.ndarray):
+            self._unpacking.start_copy(tile, download.array)
+        elif work:
+            if not download.rectangle:
+                sink, piece = work.products[tile.part].sink, tile.piece(first_line, shape)
+                work.write(sink.write, piece, download.array, self._unpacking)
+            work.committed(tile, first_line + shape[0] * shape[1])
         self.arriving.popleft()
         if not download.rectangle:
             self._written(download, start)
@@ -265,7 +276,7 @@ class Transfers:
     def _extent(self, job: int | Chunk) -> Extent:
         return job.extent() if isinstance(job, Chunk) else self._packing.extent(job)
 
-    def _stage(self, work: Work, upload: Upload) -> bool:
+    def _stage(self, work: Work | None, upload: Upload) -> bool:
         """Find a chunk its place. It waits only for this engine's own uploads to make room."""
         while self._sent and self._sent[0][0].get_info(STATUS) <= 0:
             event, shared_bytes = self._sent.popleft()
@@ -276,9 +287,9 @@ class Transfers:
         if self._shared_bytes >= cost.UPLOAD_RING_BYTES:
             return False
         piece, dtype = upload.piece, upload.dtype
-        if upload.key and (
-            found := self._shared.take(work.job, upload.key, piece, dtype, work.lane.sharers)
-        ):
+        key = upload.key
+        found = key and work and self._shared.take(work.job, key, piece, dtype, work.lane.sharers)
+        if found:
             (chunk, staged), began = found, time.perf_counter()
             packs = chunk.start_packing(self._packing, staged, piece)
             upload.job = chunk
@@ -291,12 +302,12 @@ class Transfers:
         upload.staged = staged
         if packs:
             upload.began = began
-            work.meter.bytes_packed += staged.nbytes
+            self._commands.meter.bytes_packed += staged.nbytes
         return True
 
-    def _start(self, work: Work, download: _Download) -> bool:
+    def _start(self, work: Work | None, download: _Download) -> bool:
         commands, slot = self._commands, download.slot
-        if download.rectangle:  # it goes straight into C, so its kernels must be known to be good
+        if work and download.rectangle:  # it goes straight into C, so its kernels must be good
             while commands.checked < download.needs:
                 if not commands.check_next():
                     return False
@@ -332,7 +343,7 @@ class MappedTransfers(Transfers):
         self.unpacked.append(upload := Upload(block, dtype, 0, job=-1))
         return [upload]
 
-    def pack_next(self, work: Work) -> bool:
+    def pack_next(self, work: Work | None = None) -> bool:
         return False
 
     def send(self, upload: Upload, slot: Slot, await_event: Callable[[cl.Event], None]) -> Extent:
@@ -357,7 +368,7 @@ class MappedTransfers(Transfers):
         self.unpacked.remove(upload)
         return extent
 
-    def _start(self, work: Work, download: _Download) -> bool:
+    def _start(self, work: Work | None, download: _Download) -> bool:
         if self.arriving:
             return False
         commands, queue, slots = self._commands, self._commands.down, (download.slot,)

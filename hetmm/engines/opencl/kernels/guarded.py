@@ -71,6 +71,12 @@ class Guarded(Kernel):
         cl.enqueue_copy(queue, self._refused, self._verdicts, src_offset=4 * VERDICTS)
         return (int(self._refused[0]) - before) % 2**32
 
+    def with_reserve(self, reserve: Kernel) -> Guarded:
+        """The same, with the reserve's fallback in its place. The two share their refusals."""
+        kernel = copy.copy(self)
+        kernel.reserve = reserve
+        return kernel
+
     def widths(self) -> list[Kernel]:
         kernels = []
         for width in self._kernel.widths():

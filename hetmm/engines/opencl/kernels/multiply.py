@@ -23,9 +23,9 @@ from hetmm.engines.opencl.kernels.parameters import Patch
 from hetmm.engines.opencl.kernels.programs import EntryPoint, Launch, load_program
 from hetmm.profiles.kernels import NARROW_TYPES, KernelRow
 
-UPLOAD_TYPES = (None, *[np.uint32] * 6, None)
+UPLOAD_TYPES = (None, *[np.uint32] * 6, np.uint64, *[np.uint32] * 3, None)
 """UPLOAD_ARGUMENTS in upload.cl, then the panel."""
-PRODUCT_TYPES = (None, None, None, *[np.uint32] * 7, None, np.uint32, np.uint32)
+PRODUCT_TYPES = (None, None, None, np.uint64, *[np.uint32] * 8, None, np.uint32, np.uint32)
 """The two panels, then PRODUCT_ARGUMENTS in patch.cl."""
 
 VERDICTS = 1024
@@ -36,7 +36,7 @@ Variant = tuple[Patch, Mapping[str, object]]
 
 
 class Layout(NamedTuple):
-    """How blocks lie, densely and one after another, in an upload buffer."""
+    """How blocks lie, densely and one after another, in an upload buffer; or how a view does."""
 
     items: int
     rows: int
@@ -48,6 +48,11 @@ class Layout(NamedTuple):
     """In an entry: 2 if it is complex."""
     stored: int = 0
     """From `stored_as`, if entries are narrower than the sums."""
+    origin: int = 0
+    pitch: int = 0
+    paired: bool = False
+    signs: int = 0
+    """These four describe a view of a matrix that stays on the device. See upload.cl."""
 
     @property
     def transposed(self) -> Layout:
@@ -71,14 +76,18 @@ class Target(NamedTuple):
     """Where the product of two panels goes."""
 
     tile: cl.Buffer
-    """Dense and row-major. Nothing beyond it is touched."""
+    """Row-major. Nothing beyond it is touched."""
     accumulate: bool = False
     """Add to the tile, and do not store."""
-    upper: bool = False
-    """Work-groups wholly below the diagonal do nothing, and their entries are undefined."""
+    upper: int = 0
+    """Unless it is 0, the columns that the diagonal moves by in each row. Work-groups wholly
+    below the diagonal do nothing, and their entries are undefined."""
     scratch: cl.Buffer | None = None
     gate: tuple[cl.Buffer | None, int, bool] = None, 0, False
     """GATE_ARGUMENTS in patch.cl."""
+    origin: int = 0
+    pitch: int = 0
+    """Where a view begins in its buffer, and the distance between its rows. A tile is dense."""
 
 
 class Kernel:
@@ -130,7 +139,7 @@ class Kernel:
             groups = max(lefts, rights) * -(-rows // patch.rows) * -(-columns // patch.columns)
             if columns <= patch.columns or groups <= self._compute_units:
                 break
-        buffers = left.buffer, right.buffer, target.tile
+        buffers = left.buffer, right.buffer, target.tile, target.origin, target.pitch or columns
         scalars = target.accumulate, lefts, rights, rows, columns, depth, target.upper
         return entry, groups * patch.items, *buffers, *scalars, *target.gate
 

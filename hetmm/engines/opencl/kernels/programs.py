@@ -67,14 +67,18 @@ class EntryPoint:
 class Launch:
     """An entry point with its arguments, over at least `items` work-items in whole groups."""
 
-    def __init__(self, entry: EntryPoint, items: int, *arguments: Any) -> None:
-        self._entry, self._arguments = entry, arguments
+    def __init__(
+        self, entry: EntryPoint, items: int, *arguments: Any, offset: tuple[int] | None = None
+    ) -> None:
+        """With no arguments, it keeps those of the entry point's last launch."""
+        self._entry, self._arguments, self._offset = entry, arguments, offset
         self._sizes = (items + -items % entry.group_size,), (entry.group_size,)
 
     def __call__(self, queue: cl.CommandQueue, after: Sequence[cl.Event]) -> cl.Event:
         kernel = self._entry.kernel
-        kernel.set_args(*self._arguments)
-        return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, wait_for=after)
+        if self._arguments:
+            kernel.set_args(*self._arguments)
+        return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, self._offset, wait_for=after)
 
 
 def _kernel(program: cl.Program, name: str, types: Sequence[type | None]) -> cl.Kernel:

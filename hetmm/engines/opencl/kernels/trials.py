@@ -39,6 +39,11 @@ _NOISE_ENTRIES = 16381  # a prime, so that the rows of a timed block differ
 _CPU_COMPILER = Lock()
 
 
+def compiling(device: cl.Device) -> contextlib.AbstractContextManager[object]:
+    """Wraps a build and its first launches."""
+    return _CPU_COMPILER if device.type & cl.device_type.CPU else contextlib.nullcontext()
+
+
 def checked(
     queue: cl.CommandQueue,
     name: str,
@@ -48,9 +53,8 @@ def checked(
     shared_kib: int | None = None,
 ) -> Kernel:
     """Build a kernel. Raises `EngineFault` unless it passes its self-check."""
-    on_cpu = queue.device.type & cl.device_type.CPU
     try:
-        with faults(), _CPU_COMPILER if on_cpu else contextlib.nullcontext():
+        with faults(), compiling(queue.device):
             kernel = build(queue.context, name, real, parameters, reserve, shared_kib)
             self_check(queue, kernel)
     except ValueError as error:

@@ -1,0 +1,69 @@
+"""Copies and scans of matrices and their triangles, however they lie, on the copying threads."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hetmm.host.copier import Channel
+
+_SMALL_SQUARE, _STRIPS = 128, 16
+
+
+def by_rows(matrix: np.ndarray) -> bool:
+    """Whether its rows, and not its columns, are the better lines to copy."""
+    (rows, columns), (down, across) = matrix.shape, matrix.strides
+    return rows == 1 or (columns > 1 and abs(across) <= abs(down))
+
+
+def lines_of(matrix: np.ndarray) -> np.ndarray:
+    """As the copier takes it: one plane of lines."""
+    return (matrix if by_rows(matrix) else matrix.T)[np.newaxis]
+
+
+def start_copy(channel: Channel, target: np.ndarray, source: np.ndarray | int, *box: slice) -> None:
+    """Copy that box, or all, of a matrix; or fill it with a number."""
+    if not (target := target[box]).size:
+        return
+    lines = lines_of(target)
+    if isinstance(source, int):
+        given = np.broadcast_to(np.full(lines.shape[2], source, target.dtype), lines.shape)
+    else:
+        given = (source[box] if by_rows(target) else source[box].T)[np.newaxis]
+    channel.start_copy(lines, given)
+
+
+def start_copy_below(
+    channel: Channel, target: np.ndarray, source: np.ndarray | int, start: int, stop: int
+) -> None:
+    """Copy what is below the diagonal, in the square from `start` to `stop`."""
+    if stop - start <= _SMALL_SQUARE:
+        box = np.s_[start:stop, start:stop]
+        given = source if isinstance(source, int) else source[box]
+        np.copyto(target[box], given, "unsafe", where=np.tri(stop - start, k=-1, dtype=bool))
+        return
+    middle = (start + stop) // 2
+    start_copy(channel, target, source, slice(middle, stop), slice(start, middle))
+    start_copy_below(channel, target, source, start, middle)
+    start_copy_below(channel, target, source, middle, stop)
+
+
+class LowerScan:
+    """Looks for inf and NaN on and below a square's diagonal, and perhaps a little above it."""
+
+    def __init__(self, channel: Channel, square: np.ndarray) -> None:
+        height = math.ceil(len(square) / _STRIPS)
+        strips = [square[i : i + height, : i + height] for i in range(0, len(square), height)]
+        self._channel, self._jobs, self._finite = channel, [], True
+        for strip in map(lines_of, strips):
+            native = strip.dtype.char in "fdFD" and strip.dtype.isnative and strip.flags.aligned
+            if native and strip.strides[2] == strip.itemsize:
+                self._jobs.append(channel.start_scan(strip))
+            else:
+                self._finite &= bool(np.isfinite(strip).all())
+
+    def is_finite(self) -> bool:
+        """Ask once, before the channel is settled or is given much more to do."""
+        extents = [self._channel.extent(job) for job in self._jobs]
+        return self._finite and all(extent.largest < math.inf for extent in extents)

@@ -1,0 +1,308 @@
+"""One call of a factorization or a solve: its route, its turns on the devices, and their faults."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from math import inf
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy import ndarray
+
+from hetmm.engines.matrices import Outcome, Part, Routine
+from hetmm.engines.precompiling import Compilation
+from hetmm.engines.protocol import MULTIPLY, Factorizer, Meter, Stopped
+from hetmm.errors import EngineFault, OutOfMemory
+from hetmm.host.copier import Channel
+from hetmm.operands.call import Call, Product
+from hetmm.planning import factorizations
+from hetmm.planning.factorizations import Workload
+from hetmm.planning.machine import BLAS, Accelerator
+from hetmm.planning.plan import Plan
+from hetmm.planning.residence import Residence, residence
+from hetmm.planning.shapes import Problem
+from hetmm.profiles.kernels import LEAVES
+from hetmm.runtime import routing
+from hetmm.runtime.engines import Engines
+from hetmm.runtime.plans import ON_HOST, Restriction
+from hetmm.runtime.progress import Progress, bar
+from hetmm.runtime.report import TOO_BRIEF, Recording
+from hetmm.runtime.routing import Choice
+from hetmm.runtime.session import Session
+
+_Result = TypeVar("_Result")
+
+_BRIEF_FLOPS = 2**26  # LAPACK takes a few milliseconds over these, which no device clearly beats
+_READING_FLOPS = 16  # take as long as reading an entry of the matrix does
+_OUT_OF_MEMORY_RETRIES = 6
+_WORTH_HALVING_BYTES = 128 << 20  # with less, the pieces are too small to beat LAPACK
+_COMPILE_SECONDS = 5.0  # of the leaves, with no cache, measured on an H100
+
+_BRIEF = Choice(False, ON_HOST, TOO_BRIEF)
+_UNKNOWN = Choice(False, ON_HOST, "The original ran it, since the engines take no such arguments.")
+_COMPILING = Choice(False, ON_HOST, "LAPACK ran it while the devices' kernels were being compiled.")
+_DECLINED = "LAPACK ran it, since the devices could not take this data, or had no room for it."
+
+_compilations: weakref.WeakKeyDictionary[Engines, dict[np.dtype, Compilation]]
+_compilations = weakref.WeakKeyDictionary()
+
+
+def briefly(
+    session: Session,
+    original: Callable[..., Any],
+    given: tuple[Any, ...],
+    a: Any,
+    b: Any,
+    thirds: int,
+) -> Any:
+    """The original's result, if the call is too brief to need a route. Otherwise None.
+
+    Factoring `a` takes so many `thirds` of n³ flops, and `b` may be None. These are the commonest
+    calls, so this adds under a microsecond.
+    """
+    if type(a) is not ndarray or not a.ndim or session.unplanned_volume != inf:
+        return None
+    size, order = a.size, a.shape[-1]
+    flops = size * order * thirds // 3
+    if b is not None:
+        flops += 2 * b.size * order if type(b) is ndarray else _BRIEF_FLOPS
+    if flops + size * _READING_FLOPS >= _BRIEF_FLOPS:
+        return None
+    start = perf_counter()
+    result = original(*given)
+    session.recorder.last.call = perf_counter() - start, flops, TOO_BRIEF
+    return result
+
+
+def perform(
+    session: Session,
+    workload: Workload | None,
+    ours: Callable[[Factoring], _Result | None],
+    original: Callable[[], _Result],
+) -> _Result:
+    """Have one of the two do the call, and record it. With no workload, that is the original.
+
+    The original also gets it if `ours` returns None, or finds no memory for its results.
+    """
+    start, flops = perf_counter(), workload.flops if workload else 0
+    choice = _choose(session, workload) if workload else _UNKNOWN
+    watched = session.options.progress or session.options.trace
+    if not (workload and (choice.on_devices or watched)):
+        with session.sparing_cores():
+            result = original()
+        session.ran_on_numpy(choice, flops, start)
+        return result
+
+    with session.recording(workload, start) as recording, _watching(session, flops) as progress:
+        call = Factoring(session, np.dtype(workload.dtype), choice.only, recording, progress)
+        found = None
+        recording.explain(choice, 2 * flops)  # over the reasons of any products within it
+        try:
+            with contextlib.suppress(MemoryError):
+                found = ours(call) if choice.on_devices else None
+        finally:
+            recording.warnings += call.shortages()
+        if found is None:
+            recording.explain(_DECLINED if choice.on_devices else choice, 2 * flops)
+            found = call.on_lapack(original, flops)
+    session.observe(choice, perf_counter() - start - call.building_seconds)
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Operation(routing.Operation):
+    name: str = ""
+
+    def seconds(self, plan: Plan) -> float:
+        return factorizations.seconds(self.name, plan)
+
+
+@functools.cache
+def _operation(name: str) -> _Operation:
+    return _Operation(routing.product(scaled=True).like, name)
+
+
+def _choose(session: Session, workload: Workload) -> Choice:
+    operation, dtype = _operation(workload.operation), np.dtype(workload.dtype)
+    m, n, k, _ = sizes = workload.sizes
+    if m * n * k < session.pinned_volume and m * k * (2 * n + _READING_FLOPS) < _BRIEF_FLOPS:
+        return _BRIEF
+    choice = session.choose(operation, dtype, sizes)
+    if choice.only.ready and _is_compiling(session, problem := operation.problem(dtype, sizes)):
+        on_lapack = operation.seconds(session.plans.get(problem, ON_HOST).plan)
+        return choice if session.router.waits or on_lapack > _COMPILE_SECONDS else _COMPILING
+    return choice
+
+
+def _is_compiling(session: Session, problem: Problem) -> bool:
+    """The first time on a machine, a helper process compiles the leaves into the driver's cache."""
+    known, dtype = _compilations.setdefault(session.engines, {}), np.dtype(problem.dtype)
+    for device in (
+        () if dtype in known else _fastest_first(session.plans.ready(problem), problem)[:1]
+    ):
+        hardware = session.inventory.devices[device.name]
+        given = next(x for x in session.inventory.machine.accelerators if x.name == device.name)
+        known[dtype] = Compilation(hardware, given.profile, dtype, [LEAVES])
+    return dtype in known and known[dtype].begin()
+
+
+def _fastest_first(devices: tuple[Accelerator, ...], kind: Problem) -> list[Accelerator]:
+    able = (device for device in devices if device.kernels(kind))
+    return sorted(able, key=lambda x: -x.kernels(kind)[0].rates[-1].flops_per_second)
+
+
+@contextlib.contextmanager
+def _watching(session: Session, flops: int) -> Iterator[Progress | None]:
+    if not (wanted := session.options.progress) or session._runner._in_callback():
+        yield None
+        return
+    with bar("Factoring") if wanted is True else contextlib.nullcontext(wanted) as callback:
+        progress, runner = Progress(callback, flops), session._runner
+        runner._watched = [*filter(weakref.ref.__call__, runner._watched), weakref.ref(progress)]
+        yield progress
+        progress.finish()
+
+
+class Factoring:
+    """What the algorithms may ask of a session, during one call."""
+
+    meter: Meter
+    """Of the device that is at work."""
+
+    def __init__(
+        self,
+        session: Session,
+        dtype: np.dtype,
+        only: Restriction,
+        recording: Recording,
+        progress: Progress | None,
+    ) -> None:
+        self.dtype, self.warnings, self.empty = dtype, recording.warnings, session.empty
+        self.building_seconds = 0.0
+        self._session, self._only, self._cancelled = session, only, False
+        self._recording, self._progress = recording, progress
+        self._kind = Problem(1, 1, 1, dtype.name, dtype.itemsize)
+        self._limits: dict[str, list[int]] = {}
+        """For each device that has run out of memory, what it was allowed after each time."""
+
+    def residence(self, routine: Routine) -> Residence | None:
+        """On the fastest device that can hold it whole."""
+        shapes = [operand.shape for operand in routine.operands]
+        streams = routine.operands[0].writes is Part.UPPER
+        plans = (residence(device, self._kind, shapes, streams) for device in self._devices())
+        return next(filter(None, plans), None)
+
+    def is_worth_halving(self) -> bool:
+        """Whether what fits no device should go to them in pieces, rather than to LAPACK whole."""
+        least = _WORTH_HALVING_BYTES if self._session.pinned_volume == inf else 0
+        return any(device.memory_bytes >= least for device in self._devices())
+
+    def is_below_k0(self, terms: int) -> bool:
+        """Whether the options give LAPACK a piece of so many multiply-adds."""
+        rules = self._session.plans.machine(ON_HOST)
+        return rules.use_cpu and terms < (rules.k0 or 0) ** 3
+
+    def on_device(self, routine: Routine, plan: Residence) -> Outcome:
+        """A fault changes what `residence` gives, so that there is reason to try AGAIN."""
+        return self._session.engines.run(functools.partial(self._factor, routine, plan), self)
+
+    def on_lapack(self, action: Callable[[], _Result], flops: int) -> _Result:
+        meter, start = self._meter(BLAS, "blas"), perf_counter()
+        with self._session.sparing_cores():
+            result = action()
+        meter.spent(MULTIPLY, start)
+        meter.multiplied(flops)
+        return result
+
+    def subtract(self, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+        """c −= a·b on the host, as an ordinary product."""
+        session, told = self._session, [0]
+
+        def tell(done_flops: int, _total_flops: int) -> None:
+            if self._progress:
+                self._progress.advance(done_flops - told[0])
+            told[0] = done_flops
+
+        def multiply(product: Product) -> None:
+            start, choice = perf_counter(), session.choose_product(product.problem)
+            routed = product, choice, session._runner.prepared(product.problem, choice)
+            session._runner.run([routed], self._recording, start, tell)
+
+        Call(a, b, c, (-1, 1), scratch_bytes=session.scratch_bytes).perform(multiply, "highest")
+
+    def copying(self, action: Callable[[Channel], _Result]) -> _Result:
+        """Lend the copying threads to the action, and finish its copies."""
+
+        def in_turn(engines: Engines) -> list[_Result]:
+            channel, _ = engines.copying.channels(self._session.inventory.machine, 0)
+            try:
+                return [action(channel)]
+            finally:
+                channel.settle()
+
+        return self._session.engines.run(in_turn, self)[0]
+
+    def shortages(self) -> list[str]:
+        """A warning for each device that ran out of memory, unless it has had one for failing."""
+        short = (name for name in self._limits if name not in self._session.roster.failed)
+        return [f"{name} ran out of memory, so the work began again with less" for name in short]
+
+    # As the job whose turn it is.
+
+    @property
+    def in_callers_code(self) -> bool:
+        return bool(self._progress and self._progress.teller)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Stopped
+
+    def _factor(self, routine: Routine, plan: Residence, engines: Engines) -> Outcome:
+        if (name := plan.device) in engines.roster.failed:  # while this call awaited its turn
+            return Outcome.AGAIN
+        start, engine = perf_counter(), engines.engine(name)
+        if not isinstance(engine, Factorizer):
+            return Outcome.DECLINED
+        self.meter, result = self._meter(name, engine.kind), routine.operands[-1]
+        whole = result.writes is Part.ALL and result.target is not result.source
+        if whole and (fresh := result.target) is not None and fresh.flags.forc:
+            engines.copying.map_pages(fresh.ravel("K"))
+        try:
+            if not engine.can_factor(self.dtype, plan.kernels):
+                for each in *plan.kernels, LEAVES:  # on its own thread, so that Ctrl-C is seen
+                    engines.turns.submit(
+                        name, engine.warm, self.dtype, each, self.warnings
+                    ).result()
+                self.building_seconds += perf_counter() - start
+            return engine.factor(routine, plan, self)
+        except Stopped:
+            raise SystemExit from None  # the interpreter is exiting, so this thread ends quietly
+        except EngineFault as fault:
+            limits = self._limits.get(name, [])
+            if isinstance(fault, OutOfMemory) and len(limits) < _OUT_OF_MEMORY_RETRIES:
+                self._limits[name] = [*limits, plan.total_bytes // 2]
+            else:
+                engines.dismiss(name, self.warnings, fault)
+        return Outcome.AGAIN
+
+    def _meter(self, name: str, kind: str) -> Meter:
+        meter = self._recording.meter(name, kind)
+        meter.on_flops = self._progress.advance if self._progress else None
+        return meter
+
+    def _devices(self) -> list[Accelerator]:
+        plans, kind = self._session.plans, self._kind
+        if not (devices := plans.ready(kind) if self._only.ready else plans.machine().accelerators):
+            plans.get(kind)  # which raises if the options allow nothing else
+        return [
+            replace(x, memory_bytes=min([x.memory_bytes, *self._limits.get(x.name, ())]))
+            for x in _fastest_first(devices, kind)
+        ]
