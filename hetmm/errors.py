@@ -3,7 +3,13 @@
 import sys
 import warnings
 
-_OURS = "hetmm.", "functools"  # a cached property puts a frame of the latter between ours
+_OURS = "hetmm.", "functools", "contextlib"  # the last two put frames between ours
+
+HOOK_FILE = "<hetmm's hook, which warnings skip as they do importlib._bootstrap>"
+"""The file name of code that stands between a program and a function that it called.
+
+Python does not count a frame towards `stacklevel` if its file has those last two words in its name.
+"""
 
 
 class DeviceError(RuntimeError):
@@ -25,6 +31,9 @@ class OutOfMemory(EngineFault):
 def warn_caller(message: str, category: type[Warning] = DeviceWarning) -> None:
     """Warn from the user's line, however deep in hetmm this is."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
-        level, frame = level + 1, frame.f_back
+    while frame.f_back:
+        is_hook = frame.f_code.co_filename == HOOK_FILE
+        if not (is_hook or frame.f_globals.get("__name__", "").startswith(_OURS)):
+            break
+        level, frame = level + (not is_hook), frame.f_back
     warnings.warn(message, category, stacklevel=level)

@@ -5,7 +5,7 @@ from support import launches
 
 import hetmm
 from hetmm.planning.factorizations import LU, Workload
-from hetmm.runtime.factoring import perform
+from hetmm.runtime.factoring import Request, attempt
 from hetmm.scheduler import session_of
 
 TYPES = ("float32", "float64", "complex64", "complex128")
@@ -29,12 +29,9 @@ def ran_on_devices(scheduler):
 def routine(scheduler, function, a, *arguments, **options):
     """One of `hetmm.linalg.lapack`'s, in the type of `a`. None if it is left to the original."""
     workload = Workload(LU, a.dtype.name, *a.shape)
-    return perform(
-        session_of(scheduler),
-        workload,
-        lambda call: function(call, a, *arguments, **options),
-        lambda: None,
-    )
+    request = Request(workload, lambda call: function(call, a, *arguments, **options))
+    with attempt(session_of(scheduler), request) as found:
+        return found
 
 
 def gaussian(*shape, dtype="float64", seed=0):

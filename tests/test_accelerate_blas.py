@@ -80,7 +80,7 @@ def test_every_entry_of_c_is_as_blas_leaves_it(name, forced):
 
 @pytest.mark.parametrize("lower", [False, True])
 def test_a_large_update_takes_one_more_array_and_no_mask(lower, forced, monkeypatch):
-    monkeypatch.setattr(scipy_calls, "_BAND_BYTES", 16 << 10)
+    monkeypatch.setattr("hetmm.host.blocks._BAND_BYTES", 16 << 10)
     blas, a = needed("scipy.linalg.blas"), whole_numbers((4, 1000)).T
     c = whole_numbers((1000, 1000), seed=1).T
     expected = blas.ssyrk(2, a, 3, c, lower=lower)

@@ -122,7 +122,7 @@ def test_no_front_end_touches_a_private_member(part):
 
 @pytest.mark.parametrize("part", [*LAYERS[0], *LAYERS[1], *LAYERS[2]])
 def test_no_front_end_reaches_through_a_session(part):
-    parts, reached = {"router", "inventory", "recorder", "roster", "plans", "starter"}, []
+    parts, reached = {"router", "inventory", "recorder", "roster", "plans", "starter", "runner"}, []
     for path in [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Attribute):  # plans and reports have `engines` too

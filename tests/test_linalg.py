@@ -135,7 +135,7 @@ def test_lu_takes_any_shape(schedulers, shape, limit):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("int8", "float32"), ("float32", "complex64"), ("int64", "bool"), ("complex64", "float64")],
+    [("int8", "float32"), ("float32", "complex64"), ("int64", "uint8"), ("complex64", "float64")],
 )
 @pytest.mark.parametrize("name", ["solve", "solve_triangular", "cholesky", "lu_factor"])
 def test_types_are_promoted_as_the_original_promotes_them(s, name, first, second):

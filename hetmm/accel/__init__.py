@@ -1,4 +1,4 @@
-"""`accelerate`: NumPy's and SciPy's own products go through a scheduler.
+"""`accelerate`: NumPy's and SciPy's own products and solves go through a scheduler.
 
 caller ─► slot ─► gate ─► handler ─► dispatcher ─► session
                     │ small, unusual, or best on BLAS
@@ -68,7 +68,7 @@ class Acceleration:
 
 
 def accelerate(scheduler: Scheduler | None = None) -> Acceleration:
-    """From now on, NumPy's and SciPy's own products go through that scheduler, on every thread.
+    """From now on, NumPy's and SciPy's products and solves use that scheduler, on every thread.
 
     With none, they go through the default one, also after `configure` has replaced it. If several
     accelerations are in force, the latest gets the products.

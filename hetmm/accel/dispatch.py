@@ -1,22 +1,25 @@
-"""Asks the session where a program's product belongs, and computes it unless that is BLAS."""
+"""Asks the session where a program's call belongs, and computes it unless that is BLAS."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from hetmm.accel.gates import Outcome, settings
-from hetmm.accel.summary import PACKAGE, Site, Summary
+from hetmm.accel.summary import PACKAGE, Factored, Site, Summary, calling_line
 from hetmm.operands.call import Call, Product
 from hetmm.operands.delegation import suits_numpy
 from hetmm.operands.leases import will_write
 from hetmm.operands.plain import TINY_VOLUME, plain_volume
 from hetmm.planning.machine import BLAS
+from hetmm.runtime import factoring
 from hetmm.runtime.report import TOO_BRIEF
 from hetmm.runtime.routing import Choice
 from hetmm.runtime.session import Session
@@ -48,6 +51,10 @@ def for_caller() -> Dispatcher | None:
     """For a handler to call first. hetmm's own products, on any thread, have none."""
     caller = sys._getframe(1).f_back
     return None if caller and caller.f_code.co_filename.startswith(PACKAGE) else _current
+
+
+def current() -> Dispatcher | None:
+    return _current
 
 
 class Dispatcher:
@@ -114,6 +121,17 @@ class Dispatcher:
             outcome = Outcome(result, if_not_finite(result))
         self.summary.add(site, engines, reason, perf_counter() - start, launches)
         return outcome
+
+    @contextlib.contextmanager
+    def attempt(self, name: str, request: factoring.Request) -> Iterator[Any]:
+        """`factoring.attempt`, for the summary too."""
+        start, site = perf_counter(), (calling_line(), Factored(name, request.workload))
+        try:
+            with factoring.attempt(self.session, request) as found:
+                yield found
+        finally:
+            engines, reason, launches = self.session.outline
+            self.summary.add(site, engines or BLAS, reason, perf_counter() - start, launches)
 
     def _leave(self, site: Site, choice: Choice | None, start: float) -> Outcome:
         """The original does the call."""

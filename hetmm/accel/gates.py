@@ -92,14 +92,39 @@ class FortranGate(NamedTuple):
         }}"""
 
 
-Gate = PythonGate | FortranGate
+class ObjectGate(NamedTuple):
+    """For the `tp_call` of a type. Some objects of that type are each given a function to call."""
+
+    functions: tuple[tuple[object, Callable[..., Any]], ...]
+
+    def code(self, name: str, original: int) -> str:
+        cases = "".join(f" i64 {id(x)}, label %case{id(x)}" for x, _ in self.functions)
+        calls = "".join(
+            f"""
+        case{id(x)}:
+          %from{id(x)} = call i64 @PyObject_Call(i64 {id(function)}, i64 %args, i64 %keywords)
+          ret i64 %from{id(x)}"""
+            for x, function in self.functions
+        )
+        return f"""
+        define i64 @{name}(i64 %self, i64 %args, i64 %keywords) {{
+          switch i64 %self, label %pass [{cases}]{calls}
+        pass:
+          %original = inttoptr i64 {original} to i64 (i64, i64, i64)*
+          %result = call i64 %original(i64 %self, i64 %args, i64 %keywords)
+          ret i64 %result
+        }}"""
+
+
+Gate = PythonGate | FortranGate | ObjectGate
 
 
 def build(wanted: Sequence[tuple[Gate, int]]) -> list[int]:
     """The address of each gate, made to stand before that original."""
     import llvmlite.binding as llvm
 
-    shared = _python_code() if isinstance(wanted[0][0], PythonGate) else _fortran_code()
+    kinds = {type(gate) for gate, _ in wanted}
+    shared = _python_code() * (PythonGate in kinds) + _fortran_code() * (FortranGate in kinds)
     own = (gate.code(f"gate{i}", original) for i, (gate, original) in enumerate(wanted))
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -122,6 +147,7 @@ def _setting(name: str) -> int:
 _COMMON = """
 declare void @Py_IncRef(i64)
 declare void @Py_DecRef(i64)
+declare i64 @PyObject_Call(i64, i64, i64)
 declare i64 @PyObject_CallNoArgs(i64)
 declare i64 @PyTuple_GetItem(i64, i64)
 

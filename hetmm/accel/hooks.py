@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from hetmm.accel import gates, numpy_calls, scipy_calls, slots
+from hetmm.accel import entrances, gates, linalg_calls, numpy_calls, scipy_calls, slots
 from hetmm.errors import warn_caller
 from hetmm.host.elf import Unrecognised
 from hetmm.host.threads import RLock
 from hetmm.host.watching import Watcher
+
+_MODULES = *scipy_calls.MODULES, *linalg_calls.MODULES
 
 lock = RLock()
 """Hold it to call `install` or `remove`."""
@@ -31,18 +33,17 @@ def install() -> None:
     if _watcher.watching:
         return
     left.clear()
-    with _or_left("NumPy and SciPy"):
+    _watcher.start()
+    with _or_left("NumPy's products"):
         slots.check_system()
-        _watcher.start()
         found = []
         for name, (find_slot, gate) in numpy_calls.HOOKS.items():
             with _or_left(name):
                 found.append((find_slot(), gate))
-        with _or_left("NumPy"):
-            _hook(found)
-        for name in scipy_calls.MODULES:
-            if module := sys.modules.get(name):
-                _hook_module(module)
+        _hook(found)
+    for name in _MODULES:
+        if module := sys.modules.get(name):
+            _hook_module(module)
 
 
 def remove() -> None:
@@ -51,11 +52,19 @@ def remove() -> None:
     if ours := {slot: was for slot, (was, gate) in _hooked.items() if slots.read(slot) == gate}:
         slots.write(ours)
     _hooked.clear()
+    entrances.restore()
 
 
 def _hook_module(module: ModuleType) -> None:
-    with _or_left(module.__name__):
-        _hook(list(scipy_calls.hooks(module)))
+    with _or_left(name := module.__name__):
+        if name in scipy_calls.MODULES:
+            slots.check_system()
+            _hook(list(scipy_calls.hooks(module)))
+        elif version := linalg_calls.unknown_version(module):
+            left[name] = f"hetmm has left {name} alone, since it does not know {version}."
+        else:
+            linalg_calls.hook_functions(module)
+            _hook(list(linalg_calls.wrapper_hooks(module)))
 
 
 def _hook(found: Sequence[tuple[int, gates.Gate]]) -> None:
@@ -63,7 +72,8 @@ def _hook(found: Sequence[tuple[int, gates.Gate]]) -> None:
     if missing := list(set(wanted.values()) - _built.keys()):
         _built.update(zip(missing, gates.build(missing), strict=True))
     _hooked.update({slot: (was, _built[gate, was]) for slot, (gate, was) in wanted.items()})
-    slots.write({slot: _built[each] for slot, each in wanted.items()})
+    if wanted:
+        slots.write({slot: _built[each] for slot, each in wanted.items()})
 
 
 @contextlib.contextmanager
@@ -81,7 +91,7 @@ def _hook_imported(module: ModuleType) -> None:
             _hook_module(module)
 
 
-_watcher = Watcher(lambda name: name in scipy_calls.MODULES, _hook_imported)
+_watcher = Watcher(_MODULES.__contains__, _hook_imported)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

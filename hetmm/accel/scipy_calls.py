@@ -21,18 +21,14 @@ from hetmm.accel import dispatch, slots
 from hetmm.accel.gates import FortranGate, Gate, Outcome
 from hetmm.accel.summary import calling_site
 from hetmm.errors import DeviceError, warn_caller
-from hetmm.host import processor
+from hetmm.host import blocks
 from hetmm.host.elf import Unrecognised
-from hetmm.host.threads import Workers
 
 MODULES = "scipy.linalg._fblas", "scipy.linalg._fblas_64", "scipy.linalg.cython_blas"
 
 _SYMBOL = re.compile(r"(?:scipy_)?([sdcz])(gemm|syrk|herk)_(64_?)?")
 _DTYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
 _ARGUMENTS = ctypes.c_size_t * 13
-_BAND_BYTES = 1 << 20
-_BANDS_PER_THREAD = 4  # fewer would not repay its start
-_MOST_THREADS = 8  # they take turns in Python between bands
 
 
 def hooks(module: ModuleType) -> Iterator[tuple[int, Gate]]:
@@ -179,10 +175,9 @@ def _perform(dispatcher: dispatch.Dispatcher, update: _Update) -> Outcome | None
 
 def _scale_and_add(total: np.ndarray, update: _Update) -> None:
     """`total = alpha * total + beta * C.T`, in bands that stay in a core's cache."""
-    step = max(1, _BAND_BYTES // total[0].nbytes)
 
-    def scale(start: int) -> None:
-        band = slice(start, start + step), _wanted(update, start, start + step)
+    def scale(rows: slice) -> None:
+        band = rows, _wanted(update, rows.start, rows.stop)
         # herk's scalars are real, and what lies in the diagonal's imaginary parts must not spread.
         new, old = (x[band].view(update.alpha.dtype) for x in (total, update.c.T))
         with np.errstate(all="ignore"):
@@ -191,13 +186,7 @@ def _scale_and_add(total: np.ndarray, update: _Update) -> None:
             if update.beta:
                 new += old if update.beta == 1 else update.beta * old
 
-    starts = range(0, len(total), step)
-    threads = min(len(starts) // _BANDS_PER_THREAD, processor.cores(), _MOST_THREADS)
-    if threads > 1:
-        Workers(threads, "hetmm-scale").each(scale, zip(starts))
-    else:
-        for start in starts:
-            scale(start)
+    blocks.in_threads(scale, blocks.bands_of(total))
 
 
 def _wanted(update: _Update, start: int, stop: int) -> slice:

@@ -16,7 +16,7 @@ HEAD_BYTES = object.__basicsize__
 """An object's own fields begin this far from its `id`."""
 
 FASTCALL, KEYWORDS = 0x80, 0x02  # CPython's METH_ flags
-_HAS_VECTORCALL = 1 << 11
+_HAS_VECTORCALL, _TP_CALL = 1 << 11, 50  # a flag of types, and the number of a slot
 
 
 def read(slot: int) -> int:
@@ -43,6 +43,15 @@ def vectorcall_offset(kind: type) -> int:
     if not kind.__flags__ & _HAS_VECTORCALL:
         raise Unrecognised(f"a {kind.__name__} is not called by the vectorcall protocol")
     return read(id(kind) + HEAD_BYTES + 40)
+
+
+def of_calls(kind: type) -> int:
+    """The `tp_call` of a type whose instances are called in no other way."""
+    get = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+    wanted = get(("PyType_GetSlot", ctypes.pythonapi))(kind, _TP_CALL)
+    if kind.__flags__ & _HAS_VECTORCALL or read(slot := id(kind) + HEAD_BYTES + 112) != wanted:
+        raise Unrecognised(f"a {kind.__name__} is called in an unknown way")
+    return slot
 
 
 def of_builtin(function: Callable[..., Any], flags: int) -> int:

@@ -67,6 +67,12 @@ class Place(Protocol):
     def interchange(self, b: Matrix, backward: bool = False) -> None:
         """Make all the interchanges in another whole matrix, or undo them if `backward`."""
 
+    def read(self, a: Matrix) -> np.ndarray:
+        """A copy on the host. It waits for all earlier work, and suits only small views."""
+
+    def write(self, a: Matrix, values: np.ndarray) -> None:
+        """The reverse of `read`."""
+
 
 class Part(enum.IntEnum):
     """The entries of a matrix that count. No others are read. A lower triangle is transposed."""

@@ -1,14 +1,21 @@
-"""Copies and scans of matrices and their triangles, however they lie, on the copying threads."""
+"""Copies and scans of matrices and their triangles, however they lie, on many threads."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from hetmm.host import processor
 from hetmm.host.copier import Channel
+from hetmm.host.threads import Workers, get_ident
 
 _SMALL_SQUARE, _STRIPS = 128, 16
+_BAND_BYTES = 1 << 20  # which stay in a core's cache
+_BANDS_PER_THREAD = 4  # fewer would not repay its start
+_MOST_THREADS = 16
 
 
 def by_rows(matrix: np.ndarray) -> bool:
@@ -47,6 +54,53 @@ def start_copy_below(
     start_copy(channel, target, source, slice(middle, stop), slice(start, middle))
     start_copy_below(channel, target, source, start, middle)
     start_copy_below(channel, target, source, middle, stop)
+
+
+def in_threads(function: Callable[[Any], object], bands: Sequence[Any]) -> None:
+    """For work that the copying threads cannot do, and that NumPy does without the GIL."""
+    if (threads := min(len(bands) // _BANDS_PER_THREAD, processor.cores(), _MOST_THREADS)) > 1:
+        Workers(threads, "hetmm-convert").each(function, zip(bands))
+    else:
+        for band in bands:
+            function(band)
+
+
+def bands_of(matrix: np.ndarray) -> list[slice]:
+    """Of its rows."""
+    step = max(8, _BAND_BYTES // matrix[0].nbytes)
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def sum_of_bands(function: Callable[[slice], Any], matrix: np.ndarray) -> Any:
+    totals: dict[int, Any] = {}
+
+    def add(rows: slice) -> None:
+        with np.errstate(all="ignore"):
+            totals[get_ident()] = totals.get(get_ident(), 0) + function(rows)
+
+    in_threads(add, bands_of(matrix))
+    return sum(totals.values())
+
+
+def is_symmetric(a: np.ndarray, conjugated: bool) -> bool:
+    def differs(rows: slice) -> bool:
+        beside, below = a[rows, rows.start :], a[rows.start :, rows].T
+        return not np.array_equal(beside.conj() if conjugated else beside, below)
+
+    return not (differs(slice(0, 1)) or sum_of_bands(differs, a))
+
+
+def mirror(a: np.ndarray, conjugated: bool) -> None:
+    """Make a square symmetric or, if `conjugated`, Hermitian, from its upper triangle."""
+
+    def fill(rows: slice) -> None:
+        above = a[rows, rows.start :].T
+        wanted = np.tri(len(above), above.shape[1], -1, bool)
+        np.copyto(a[rows.start :, rows], above.conj() if conjugated else above, where=wanted)
+
+    in_threads(fill, bands_of(a))
+    if conjugated:
+        np.fill_diagonal(a, a.diagonal().real)
 
 
 class LowerScan:

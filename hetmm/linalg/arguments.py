@@ -1,36 +1,113 @@
-"""Which arguments the engines take. The original gets all others, and raises its own errors."""
+"""Which calls the engines take. The original gets all others, and raises its own errors."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
+
+from hetmm.runtime.factoring import Request
+
+Reader = Callable[..., Request | None]
+"""Has the parameters of an original. It reads no entry of a matrix, and changes nothing."""
+
+_READING_FLOPS = 16  # take as long as reading an entry of the matrix does
 
 
-def plain(given: Any) -> np.ndarray | None:
+class Replacement:
+    """hetmm's version of one function of NumPy's or SciPy's."""
+
+    def __init__(self, thirds: int, matrix: int, sides: int | None, reader: Reader) -> None:
+        code = getattr(reader, "func", reader).__code__
+        names = code.co_varnames[len(getattr(reader, "args", ())) :]
+        self._reader, self._thirds = reader, thirds
+        self._matrix, self._sides = (matrix, names[matrix]), sides and (sides, names[sides])
+
+    def rough_flops(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> int:
+        """Enough to tell a brief call, in a third of a microsecond. A list counts for nothing."""
+        place, name = self._matrix
+        a: Any = given[place] if place < len(given) else keywords.get(name)
+        if type(a) is tuple and a:  # a factor, with its pivots or its triangle
+            a = a[0]
+        try:
+            order = min(a.shape[-2:])
+            flops = a.size * (order * self._thirds // 3 + _READING_FLOPS)
+            if self._sides:
+                place, name = self._sides
+                flops += 2 * order * (given[place] if place < len(given) else keywords[name]).size
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return _of_list(a, self._thirds)
+        return flops
+
+    def request(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> Request | None:
+        try:
+            return self._reader(*given, **keywords)
+        except (TypeError, ValueError):  # the original says what is wrong, in its own words
+            return None
+
+
+def _of_list(a: Any, thirds: int) -> int:
+    """When some argument is not an array."""
+    order = len(a) if isinstance(a, list) or getattr(a, "ndim", 0) == 2 else 0
+    return order * order * (order * thirds // 3 + _READING_FLOPS)
+
+
+def replacement(
+    thirds: int, *, matrix: int = 0, sides: int | None = None
+) -> Callable[[Reader], Replacement]:
+    """Makes one of a reader. Its work on the `matrix` is so many `thirds` of n³ flops.
+
+    `matrix` and `sides` are the places of those parameters.
+    """
+    return functools.partial(Replacement, thirds, matrix, sides)
+
+
+def plain(given: Any) -> ndarray | None:
     """As an array of some numbers, unless its class could change what the original does."""
     special = hasattr(given, "__array_wrap__") or hasattr(given, "__array_function__")
-    if special and type(given) not in (np.ndarray, np.memmap):
+    if special and type(given) not in (ndarray, np.memmap):
         return None
     if not (special or isinstance(given, (list, tuple)) or hasattr(given, "__array__")):
         return None
     array = np.asarray(given)
-    numeric = array.dtype.kind in "biu" or array.dtype.char in "fdFD"
+    numeric = array.dtype.kind in "iu" or array.dtype.char in "fdFD"
     return array if numeric and array.size else None
 
 
-def squares(given: Any) -> np.ndarray | None:
+def matrix(given: Any) -> ndarray | None:
+    return a if (a := plain(given)) is not None and a.ndim == 2 else None
+
+
+def squares(given: Any) -> ndarray | None:
     """A square matrix, or a stack of them."""
     a = plain(given)
     return a if a is not None and a.ndim >= 2 and a.shape[-1] == a.shape[-2] else None
 
 
-def system(matrix: Any, sides: Any) -> tuple[np.ndarray, np.ndarray] | None:
+def square(given: Any) -> ndarray | None:
+    return a if (a := squares(given)) is not None and a.ndim == 2 else None
+
+
+def system(matrix: Any, sides: Any) -> tuple[ndarray, ndarray] | None:
     """One square matrix, and a vector or a matrix with as many rows."""
-    if (a := squares(matrix)) is None or (b := plain(sides)) is None:
+    if (a := square(matrix)) is None or (b := plain(sides)) is None:
         return None
-    return (a, b) if a.ndim == 2 and b.ndim <= 2 and b.shape[:1] == a.shape[:1] else None
+    return (a, b) if b.ndim <= 2 and b.shape[:1] == a.shape[:1] else None
+
+
+def pivots(given: Any, lu: ndarray) -> ndarray | None:
+    found = plain(given)
+    suits = found is not None and found.dtype.kind in "iu" and found.shape == lu.shape[:1]
+    return found if suits else None
 
 
 def are_flags(*given: Any) -> bool:
-    return all(isinstance(each, (int, np.integer, np.bool_)) and each in (0, 1) for each in given)
+    return all(is_one_of(each, 0, 1) for each in given)
+
+
+def is_one_of(given: Any, *whole_numbers: int) -> bool:
+    value = given[()] if type(given) is ndarray else given  # as SciPy's `cho_factor` gives `lower`
+    return isinstance(value, (int, np.integer, np.bool_)) and value in whole_numbers

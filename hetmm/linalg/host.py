@@ -14,16 +14,15 @@ from typing import Any
 import numpy as np
 
 from hetmm.engines.matrices import Matrix, Operand, Outcome, Part, Routine
-from hetmm.host import blocks, processor
+from hetmm.host import blocks
 from hetmm.host.copier import Channel
-from hetmm.host.threads import Workers
 from hetmm.linalg import halving
 from hetmm.planning.machine import BLAS_SCRATCH_BYTES
 from hetmm.runtime.factoring import Factoring
 
 _NARROWEST = 16  # a piece of so few rows or columns is not halved again
 _BAND_ROWS = 4096  # of an update that wants only its upper part
-_SWAPS_AT_ONCE, _MOVED_BYTES, _MOST_MOVERS = 64, 1 << 20, 16
+_SWAPS_AT_ONCE, _MOVED_BYTES = 64, 1 << 20
 
 
 class _Ended(Exception):
@@ -112,10 +111,8 @@ def _swap_rows(matrices: Sequence[np.ndarray], pairs: list[tuple[int, int]]) -> 
             band[rows] = band[sources]
 
     width = 1 + _MOVED_BYTES // (2 * count * matrices[0].itemsize)
-    bands = [(x[:, j : j + width],) for x in matrices for j in range(0, x.shape[1], width)]
-    workers = Workers(min(len(bands), processor.cores(), _MOST_MOVERS), "hetmm-convert")
-    workers.each(move, bands)
-    workers.close()
+    bands = [x[:, j : j + width] for x in matrices for j in range(0, x.shape[1], width)]
+    blocks.in_threads(move, bands)
 
 
 class _Host:
@@ -187,7 +184,13 @@ class _Host:
 
     def interchange(self, b: Matrix, backward: bool = False) -> None:
         pairs = list(enumerate(self._pivots.tolist()))
-        _swap_rows([b.store], pairs[::-1] if backward else pairs)
+        _swap_rows([_array(b)], pairs[::-1] if backward else pairs)
+
+    def read(self, a: Matrix) -> np.ndarray:
+        return _values(a).copy()
+
+    def write(self, a: Matrix, values: np.ndarray) -> None:
+        _array(a)[...] = values
 
     def _piece(
         self, routine: Routine, order: int, flops: int, on_lapack: Callable[[], None]
@@ -199,7 +202,8 @@ class _Host:
         elif not (small or order <= _NARROWEST):
             return False
         elif importlib.util.find_spec("scipy"):
-            call.on_lapack(on_lapack, flops * (4 if self._dtype.kind == "c" else 1))
+            with call.on_lapack(flops * (4 if self._dtype.kind == "c" else 1)):
+                on_lapack()
             finite = np.isfinite(routine.operands[-1].source).all()  # type: ignore[arg-type]
             outcome = Outcome.DONE if finite else Outcome.DECLINED
         else:

@@ -1,4 +1,4 @@
-"""LAPACK's routines, with its conventions, on the engines. The public functions are thin on these.
+"""LAPACK's routines, with its conventions, on the engines. The replacements are thin on these.
 
 Each takes a `Factoring` and arrays of any layout and numeric type, whose shapes agree and are not
 empty. Each returns None, with its arguments unchanged, if the original must do the call: as when
@@ -17,7 +17,8 @@ import numpy as np
 from hetmm.engines.matrices import Matrix, Operand, Outcome, Part, Routine
 from hetmm.host import blocks
 from hetmm.host.copier import Channel
-from hetmm.linalg import halving, host
+from hetmm.linalg import condition, halving, host
+from hetmm.operands.leases import will_write
 from hetmm.runtime.factoring import Factoring
 
 
@@ -52,7 +53,7 @@ def potrf(
             break
         if outcome is not Outcome.DONE:
             return None
-    return _delivered(call, c, a, style), info
+    return delivered(call, c, a, style), info
 
 
 def potrs(
@@ -70,7 +71,7 @@ def potri(call: Factoring, c: np.ndarray, lower: bool, style: Style) -> np.ndarr
     target = inverse.T if lower else inverse
     operand = Operand(c.shape, None, target, writes=Part.HERMITIAN, below=factor.source)
     if c.diagonal().all() and _run(call, halving.cholesky_solve, factor, operand) is Outcome.DONE:
-        return _delivered(call, inverse, c, style)
+        return delivered(call, inverse, c, style)
     return None
 
 
@@ -82,7 +83,7 @@ def getrf(
     operand = Operand(a.shape, a, lu, by_columns=True)
     if _run(call, halving.lu, operand, pivots=pivots) is not Outcome.DONE:
         return None
-    return _delivered(call, lu, a, style), pivots, _first(lu.diagonal() == 0)
+    return delivered(call, lu, a, style), pivots, _first(lu.diagonal() == 0)
 
 
 def getrs(
@@ -96,13 +97,6 @@ def getrs(
     return _solved(call, steps, Operand(lu.shape, lu), b, style, pivots.astype(np.int32))
 
 
-def trtrs(
-    call: Factoring, a: np.ndarray, b: np.ndarray, lower: bool, trans: int, unit: bool, style: Style
-) -> np.ndarray | None:
-    """A zero on the diagonal is left to the original, which finds it at once."""
-    return trsm(call, a, b, False, lower, trans, unit, style)
-
-
 def trsm(
     call: Factoring,
     a: np.ndarray,
@@ -113,7 +107,10 @@ def trsm(
     unit: bool,
     style: Style,
 ) -> np.ndarray | None:
-    """With alpha = 1. On the `right`, X·op(A) = B is solved as op(A)ᵀ·Xᵀ = Bᵀ."""
+    """With alpha = 1. On the `right`, X·op(A) = B is solved as op(A)ᵀ·Xᵀ = Bᵀ.
+
+    A zero on the diagonal is left to the original, which finds it at once.
+    """
 
     def steps(u: Matrix, x: Matrix) -> None:
         is_lower = (lower != bool(trans)) != right
@@ -142,7 +139,48 @@ def gesv(
             return x, info
         if outcome is not Outcome.DONE:
             return None
-    return x if b is None else _delivered(call, x, b, style), 0
+    return x, 0
+
+
+def gesvx(
+    call: Factoring,
+    a: np.ndarray,
+    b: np.ndarray | None,
+    lower: bool | None,
+    transposed: bool,
+    style: Style,
+) -> tuple[np.ndarray, float] | None:
+    """A new array with the solution or the inverse, and the reciprocal of `a`'s condition number.
+
+    Unless `lower` is None, that triangle is of a positive definite matrix. The reciprocal is 0 if
+    the matrix is not so, or is singular.
+    """
+
+    def steps(factors: Matrix, x: Matrix, probes: Matrix) -> None:
+        def solve(y: Matrix, adjoint: bool) -> None:
+            if lower is None:
+                halving.lu_solve(factors.H if adjoint else factors, y)
+            else:
+                halving.cholesky_solve(factors.T.H if lower else factors, y)
+
+        (halving.lu if lower is None else halving.cholesky)(factors)
+        inverse_norms.append(condition.inverse_norm(solve, probes))
+        solve(x, transposed)
+
+    matrix, diagonal, pivots = _to_factor(call, a.T if lower else a)
+    if lower is not None:
+        matrix = matrix._replace(reads=Part.HERMITIAN, checks_below=style.check_finite)
+        matrix = matrix._replace(by_columns=False)
+    x, inverse_norms = _empty(call, (a if b is None else b).shape, style), list[float]()
+    source, target = (y if y is None or y.ndim == 2 else y[:, np.newaxis] for y in (b, x))
+    others = Operand((len(a), x.size // len(a)), source, target), Operand((len(a), 2), None)
+    outcome = _run(call, steps, matrix, *others, pivots=pivots if lower is None else None)
+    if outcome is Outcome.DECLINED:
+        return None
+    if not (diagonal.all() if lower is None else (diagonal.real > 0).all()):
+        return x, 0.0
+    rcond = 1 / condition.norm(a, lower) / inverse_norms[-1] if outcome is Outcome.DONE else 0
+    return (x, rcond) if rcond else None
 
 
 def signed_pivots(call: Factoring, a: np.ndarray) -> np.ndarray | None:
@@ -184,7 +222,7 @@ def _solved(
     x = _empty(call, b.shape, style)
     source, target = (y[:, np.newaxis] if b.ndim == 1 else y.T if transposed else y for y in (b, x))
     outcome = _run(call, steps, matrix, Operand(source.shape, source, target), pivots=pivots)
-    return _delivered(call, x, b, style) if outcome is Outcome.DONE else None
+    return delivered(call, x, b, style) if outcome is Outcome.DONE else None
 
 
 def _triangle(a: np.ndarray, lower: bool, unit: bool, style: Style) -> Operand:
@@ -204,11 +242,12 @@ def _empty(call: Factoring, shape: tuple[int, ...], style: Style) -> np.ndarray:
     return call.empty(shape, dtype) if style.order == "C" else call.empty(shape[::-1], dtype).T
 
 
-def _delivered(call: Factoring, result: np.ndarray, given: np.ndarray, style: Style) -> np.ndarray:
+def delivered(call: Factoring, result: np.ndarray, given: np.ndarray, style: Style) -> np.ndarray:
     """The argument is overwritten only now, when the result is known to be good."""
     alike = given.dtype == result.dtype and given.flags[style.order] and given.ndim <= 2
     if not (style.overwrite and alike and given.flags.behaved):
         return result
+    will_write(given)
     target, source = np.atleast_2d(given, result)
     call.copying(lambda channel: blocks.start_copy(channel, target, source))
     return given

@@ -45,9 +45,7 @@ class Source:
         raise NotImplementedError
 
 
-def source_of(
-    argument: Argument, batch: tuple[int, ...], turn: Lock, name: str
-) -> Source:
+def source_of(argument: Argument, batch: tuple[int, ...], turn: Lock, name: str) -> Source:
     """The matrices, broadcast to a stack of shape `batch`. A store is sliced only with `turn`."""
     source: Source
     if argument.array is None:
@@ -122,9 +120,7 @@ class ArrayStack(Source):
 class SlicedStack(Source):
     """Anything with `shape`, `dtype` and slicing, such as an HDF5 dataset or a Zarr array."""
 
-    def __init__(
-        self, store: Any, batch: tuple[int, ...], transposed: bool, turn: Lock
-    ) -> None:
+    def __init__(self, store: Any, batch: tuple[int, ...], transposed: bool, turn: Lock) -> None:
         self.dtype = np.dtype(store.dtype)
         self._turn = turn
         self._store, self._batch, self._transposed = store, batch, transposed

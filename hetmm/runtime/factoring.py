@@ -6,13 +6,13 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from math import inf
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy import ndarray
 
 from hetmm.engines.matrices import Outcome, Part, Routine
 from hetmm.engines.precompiling import Compilation
@@ -30,88 +30,70 @@ from hetmm.profiles.kernels import LEAVES
 from hetmm.runtime import routing
 from hetmm.runtime.engines import Engines
 from hetmm.runtime.plans import ON_HOST, Restriction
-from hetmm.runtime.progress import Progress, bar
-from hetmm.runtime.report import TOO_BRIEF, Recording
+from hetmm.runtime.progress import Progress
+from hetmm.runtime.report import Recording
 from hetmm.runtime.routing import Choice
 from hetmm.runtime.session import Session
 
 _Result = TypeVar("_Result")
 
-_BRIEF_FLOPS = 2**26  # LAPACK takes a few milliseconds over these, which no device clearly beats
-_READING_FLOPS = 16  # take as long as reading an entry of the matrix does
 _OUT_OF_MEMORY_RETRIES = 6
 _WORTH_HALVING_BYTES = 128 << 20  # with less, the pieces are too small to beat LAPACK
 _COMPILE_SECONDS = 5.0  # of the leaves, with no cache, measured on an H100
 
-_BRIEF = Choice(False, ON_HOST, TOO_BRIEF)
 _UNKNOWN = Choice(False, ON_HOST, "The original ran it, since the engines take no such arguments.")
 _COMPILING = Choice(False, ON_HOST, "LAPACK ran it while the devices' kernels were being compiled.")
 _DECLINED = "LAPACK ran it, since the devices could not take this data, or had no room for it."
+
+is_under_way = ContextVar("is_under_way", default=False)
+"""Whether this thread is within an `attempt`. Hooks leave alone whatever that calls."""
 
 _compilations: weakref.WeakKeyDictionary[Engines, dict[np.dtype, Compilation]]
 _compilations = weakref.WeakKeyDictionary()
 
 
-def briefly(
-    session: Session,
-    original: Callable[..., Any],
-    given: tuple[Any, ...],
-    a: Any,
-    b: Any,
-    thirds: int,
-) -> Any:
-    """The original's result, if the call is too brief to need a route. Otherwise None.
+class Request(NamedTuple):
+    """A call that the engines could do."""
 
-    Factoring `a` takes so many `thirds` of n³ flops, and `b` may be None. These are the commonest
-    calls, so this adds under a microsecond.
+    workload: Workload
+    run: Callable[[Factoring], Any]
+    """Gives the call's result, or None if the original must do it after all."""
+
+
+@contextlib.contextmanager
+def attempt(session: Session, request: Request | None) -> Iterator[Any]:
+    """Route and record one call. This gives its result, or None for the block to call the original.
+
+    The block does that, and not this, so that the original's warnings name the program's line.
     """
-    if type(a) is not ndarray or not a.ndim or session.unplanned_volume != inf:
-        return None
-    size, order = a.size, a.shape[-1]
-    flops = size * order * thirds // 3
-    if b is not None:
-        flops += 2 * b.size * order if type(b) is ndarray else _BRIEF_FLOPS
-    if flops + size * _READING_FLOPS >= _BRIEF_FLOPS:
-        return None
-    start = perf_counter()
-    result = original(*given)
-    session.recorder.last.call = perf_counter() - start, flops, TOO_BRIEF
-    return result
-
-
-def perform(
-    session: Session,
-    workload: Workload | None,
-    ours: Callable[[Factoring], _Result | None],
-    original: Callable[[], _Result],
-) -> _Result:
-    """Have one of the two do the call, and record it. With no workload, that is the original.
-
-    The original also gets it if `ours` returns None, or finds no memory for its results.
-    """
-    start, flops = perf_counter(), workload.flops if workload else 0
-    choice = _choose(session, workload) if workload else _UNKNOWN
-    watched = session.options.progress or session.options.trace
-    if not (workload and (choice.on_devices or watched)):
-        with session.sparing_cores():
-            result = original()
-        session.ran_on_numpy(choice, flops, start)
-        return result
-
-    with session.recording(workload, start) as recording, _watching(session, flops) as progress:
-        call = Factoring(session, np.dtype(workload.dtype), choice.only, recording, progress)
-        found = None
-        recording.explain(choice, 2 * flops)  # over the reasons of any products within it
-        try:
-            with contextlib.suppress(MemoryError):
-                found = ours(call) if choice.on_devices else None
-        finally:
-            recording.warnings += call.shortages()
-        if found is None:
-            recording.explain(_DECLINED if choice.on_devices else choice, 2 * flops)
-            found = call.on_lapack(original, flops)
-    session.observe(choice, perf_counter() - start - call.building_seconds)
-    return found
+    start, flops = perf_counter(), request.workload.flops if request else 0
+    choice = _choose(session, request.workload) if request else _UNKNOWN
+    watched, token = session.options.progress or session.options.trace, is_under_way.set(True)
+    try:
+        if not (request and (choice.on_devices or watched)):
+            with session.sparing_cores():
+                yield None
+            session.ran_on_numpy(choice, flops, start)
+            return
+        recorded, shown = session.recording(request.workload, start), session.runner.watching
+        with recorded as recording, shown("Factoring", flops) as progress:
+            dtype, found = np.dtype(request.workload.dtype), None
+            call = Factoring(session, dtype, choice.only, recording, progress)
+            recording.explain(choice, 2 * flops)  # over the reasons of any products within it
+            try:
+                with contextlib.suppress(MemoryError):  # the original may need less
+                    found = request.run(call) if choice.on_devices else None
+            finally:
+                recording.warnings += call.shortages()
+            if found is None:
+                recording.explain(_DECLINED if choice.on_devices else choice, 2 * flops)
+            with call.on_lapack(flops) if found is None else contextlib.nullcontext():
+                yield found
+            if progress:
+                progress.finish()
+        session.observe(choice, perf_counter() - start - call.building_seconds)
+    finally:
+        is_under_way.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +111,7 @@ def _operation(name: str) -> _Operation:
 
 def _choose(session: Session, workload: Workload) -> Choice:
     operation, dtype = _operation(workload.operation), np.dtype(workload.dtype)
-    m, n, k, _ = sizes = workload.sizes
-    if m * n * k < session.pinned_volume and m * k * (2 * n + _READING_FLOPS) < _BRIEF_FLOPS:
-        return _BRIEF
+    sizes = workload.sizes
     choice = session.choose(operation, dtype, sizes)
     if choice.only.ready and _is_compiling(session, problem := operation.problem(dtype, sizes)):
         on_lapack = operation.seconds(session.plans.get(problem, ON_HOST).plan)
@@ -142,9 +122,8 @@ def _choose(session: Session, workload: Workload) -> Choice:
 def _is_compiling(session: Session, problem: Problem) -> bool:
     """The first time on a machine, a helper process compiles the leaves into the driver's cache."""
     known, dtype = _compilations.setdefault(session.engines, {}), np.dtype(problem.dtype)
-    for device in (
-        () if dtype in known else _fastest_first(session.plans.ready(problem), problem)[:1]
-    ):
+    if dtype not in known and (able := _fastest_first(session.plans.ready(problem), problem)):
+        device = able[0]
         hardware = session.inventory.devices[device.name]
         given = next(x for x in session.inventory.machine.accelerators if x.name == device.name)
         known[dtype] = Compilation(hardware, given.profile, dtype, [LEAVES])
@@ -154,18 +133,6 @@ def _is_compiling(session: Session, problem: Problem) -> bool:
 def _fastest_first(devices: tuple[Accelerator, ...], kind: Problem) -> list[Accelerator]:
     able = (device for device in devices if device.kernels(kind))
     return sorted(able, key=lambda x: -x.kernels(kind)[0].rates[-1].flops_per_second)
-
-
-@contextlib.contextmanager
-def _watching(session: Session, flops: int) -> Iterator[Progress | None]:
-    if not (wanted := session.options.progress) or session._runner._in_callback():
-        yield None
-        return
-    with bar("Factoring") if wanted is True else contextlib.nullcontext(wanted) as callback:
-        progress, runner = Progress(callback, flops), session._runner
-        runner._watched = [*filter(weakref.ref.__call__, runner._watched), weakref.ref(progress)]
-        yield progress
-        progress.finish()
 
 
 class Factoring:
@@ -211,13 +178,13 @@ class Factoring:
         """A fault changes what `residence` gives, so that there is reason to try AGAIN."""
         return self._session.engines.run(functools.partial(self._factor, routine, plan), self)
 
-    def on_lapack(self, action: Callable[[], _Result], flops: int) -> _Result:
+    @contextlib.contextmanager
+    def on_lapack(self, flops: int) -> Iterator[None]:
         meter, start = self._meter(BLAS, "blas"), perf_counter()
         with self._session.sparing_cores():
-            result = action()
+            yield
         meter.spent(MULTIPLY, start)
         meter.multiplied(flops)
-        return result
 
     def subtract(self, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
         """c −= a·b on the host, as an ordinary product."""
@@ -230,8 +197,8 @@ class Factoring:
 
         def multiply(product: Product) -> None:
             start, choice = perf_counter(), session.choose_product(product.problem)
-            routed = product, choice, session._runner.prepared(product.problem, choice)
-            session._runner.run([routed], self._recording, start, tell)
+            routed = product, choice, session.runner.prepared(product.problem, choice)
+            session.runner.run([routed], self._recording, start, tell)
 
         Call(a, b, c, (-1, 1), scratch_bytes=session.scratch_bytes).perform(multiply, "highest")
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from time import perf_counter
 
 from hetmm.host.threads import get_ident, sleep
@@ -63,14 +64,32 @@ class Runner:
         callback: Callback | None = None,
     ) -> None:
         """As one job. The router is told the time since `start`."""
-        progress = None
-        if (wanted := callback or self._options.progress) and not self._in_callback():
-            if wanted is True:
-                with bar("Multiplying") as draw:
-                    return self.run(routed, recording, start, draw)
-            progress = Progress(wanted, sum(product.problem.flops for product, *_ in routed))
-            self._watched = [*filter(weakref.ref.__call__, self._watched), weakref.ref(progress)]
+        if not (callback or self._options.progress):
+            return self._run(routed, recording, start, None)
+        flops = sum(product.problem.flops for product, *_ in routed)
+        with self.watching("Multiplying", flops, callback) as progress:
+            return self._run(routed, recording, start, progress)
 
+    @contextlib.contextmanager
+    def watching(
+        self, label: str, flops: int, callback: Callback | None = None
+    ) -> Iterator[Progress | None]:
+        """What tells the callback, or else the options' own, how far a call has got."""
+        if not (wanted := callback or self._options.progress) or self._in_callback():
+            yield None
+            return
+        with bar(label) if wanted is True else contextlib.nullcontext(wanted) as tell:
+            progress = Progress(tell, flops)
+            self._watched = [*filter(weakref.ref.__call__, self._watched), weakref.ref(progress)]
+            yield progress
+
+    def _run(
+        self,
+        routed: Sequence[Routed],
+        recording: Recording,
+        start: float,
+        progress: Progress | None,
+    ) -> None:
         _, choice, prepared = routed[0]
         machine = prepared.plan.machine if len(routed) == 1 else self._plans.machine(choice.only)
         planned, predicted = [], 0.0
@@ -90,7 +109,6 @@ class Runner:
         scale = (perf_counter() - start) / predicted  # each is taken to have had its share
         for _, its_choice, its in routed:
             self._router.observe(its_choice, scale * its.plan.predicted_seconds)
-        return None
 
     def _in_callback(self) -> bool:
         """Whether a callback made this call. If so, calling it in turn might never end."""

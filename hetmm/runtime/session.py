@@ -35,6 +35,7 @@ from hetmm.runtime.starting import Starter
 from hetmm.runtime.trace import Trace
 
 _ROOM_TO_OVERFLOW = 2**12  # for rounding, complex numbers and the sums of Winograd's recursion
+_BRIEF_FLOPS = 2**26  # LAPACK takes a millisecond or two over these, which no device clearly beats
 _WORTH_SCANNING_BYTES = 256 << 10
 
 
@@ -59,10 +60,12 @@ class Session:
         self.plans = Plans(self.options, self.inventory, self.roster)
         self.starter = Starter(self.inventory, self.engines, not self.options.deterministic)
         self.router = router = Router(self.options, self.plans, self.starter)
-        self._runner = Runner(self.options, self.engines, self.plans, self.starter, router)
+        self.runner = Runner(self.options, self.engines, self.plans, self.starter, router)
         self.choose, self.sparing_cores = router.choose, self.starter.sparing_cores
         self.brief_volumes = router.brief_volumes
         self.pinned_volume, self.unplanned_volume = router.pinned_volume, router.unplanned_volume
+        self.brief_flops = min(_BRIEF_FLOPS, self.unplanned_volume)
+        """A factorization or a solve with fewer goes to its original, and is not routed."""
         weakref.finalize(self, _close, self.starter, self.engines, ending=True)
 
     def confine(self, allotment: Allotment) -> None:
@@ -173,11 +176,11 @@ class Session:
         def multiply(product: Product) -> None:
             problem = product.problem
             chosen = choice or self.choose_product(problem)
-            prepared = self._runner.prepared(problem, chosen)
+            prepared = self.runner.prepared(problem, chosen)
             if kind:
                 sizes = problem.m, problem.n, problem.k
                 product.signature = self._signature(kind, sizes, prepared.of_class)
-            self._runner.run([(product, chosen, prepared)], recording, start)
+            self.runner.run([(product, chosen, prepared)], recording, start)
 
         with self.recording(call.shapes, start) as recording:
             call.perform(multiply, precision)
@@ -189,7 +192,7 @@ class Session:
         self, products: Sequence[Product], recording: Recording, only: Restriction = ANY
     ) -> None:
         """Products that are free of one another. Devices take them as one job, to overlap them."""
-        self._runner.run_all(products, recording, only)
+        self.runner.run_all(products, recording, only)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """For a new result."""

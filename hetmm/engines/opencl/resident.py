@@ -7,12 +7,12 @@ the thread moves bands along, so that they cross while the device works.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.matrices import Matrix, Outcome, Routine
+from hetmm.engines.matrices import Matrix, Outcome, Part, Routine
 from hetmm.engines.opencl.bands import Bands, Stored
 from hetmm.engines.opencl.commands import Commands
 from hetmm.engines.opencl.kernels import leaves
@@ -37,7 +37,7 @@ _COMMANDS_AHEAD, _SECONDS_AHEAD = 384, 0.25
 
 def buffers_for(routine: Routine, plan: Residence) -> list[tuple[str, int, int]]:
     """The role, size and number of those that `Resident` takes, in its order."""
-    sizes = [plan.left_bytes, plan.right_bytes, max(plan.scratch_bytes, 4)]
+    sizes = [plan.left_bytes, plan.right_bytes, max(plan.scratch_bytes, 16)]
     sizes += [*Notes.sizes_bytes(routine.operands[0].shape[0]), *plan.matrix_bytes]
     return [("band", plan.band_bytes, plan.bands), *(("scratch", x, 1) for x in sizes)]
 
@@ -89,9 +89,7 @@ class Resident:
         routine.steps(*matrices)
         for store in stores:
             bands.finished(store, store.operand.shape[0], self._last)
-        arithmetic = commands.checked + len(commands.unchecked)
-        while commands.checked < arithmetic:
-            self._wait()
+        self._drain()
         if not self._timed:
             commands.meter.spent(MULTIPLY, start)
         while bands.busy or commands.unchecked:
@@ -147,6 +145,20 @@ class Resident:
             [self._leaves.interchange(self._view(b), range(b.rows), backward, self._notes)]
         )
 
+    def read(self, a: Matrix) -> np.ndarray:
+        values = np.empty((a.rows, a.columns), self._leaves.dtype)
+        for part, rows in self._in_panels(a, values):
+            self._launch([self._moving(part, inward=False)])
+            self._drain()
+            cl.enqueue_copy(self._queue, rows, self._left)
+        return values
+
+    def write(self, a: Matrix, values: np.ndarray) -> None:
+        for part, rows in self._in_panels(a, np.ascontiguousarray(values, self._leaves.dtype)):
+            self._drain()
+            cl.enqueue_copy(self._queue, self._left, rows)
+            self._launch([self._moving(part, inward=True)])
+
     def subtract(self, c: Matrix, a: Matrix, b: Matrix, upper: bool = False) -> None:
         plan, m, n, k = self._plan, c.rows, c.columns, a.columns
         if n <= _THIN or m * n * k <= self._leaves.brief_terms:
@@ -168,6 +180,24 @@ class Resident:
                     target = target._replace(origin=origin * reals, pitch=pitch * reals)
                     flops = depth * height * (2 * width - height * crossed)
                     self._launch(kernel.multiply(left, right, target), kernel.name, flops)
+
+    def _in_panels(self, a: Matrix, values: np.ndarray) -> Iterator[tuple[Matrix, np.ndarray]]:
+        """As many rows at a time as the left panel's buffer holds. Between updates it is free."""
+        step = self._left.size // values[0].nbytes
+        for top in range(0, a.rows, step):
+            yield a.part(top, 0, min(step, a.rows - top)), values[top : top + step]
+
+    def _moving(self, a: Matrix, inward: bool) -> Launch:
+        """The steps made these numbers, so inf or NaN among them says nothing of the operands."""
+        notes = self._notes._replace(status=self._scratch)
+        return self._leaves.move(self._view(a), inward, self._left, (True, False, Part.ALL), notes)
+
+    def _drain(self) -> None:
+        """Wait for all the arithmetic so far."""
+        commands = self._commands
+        arithmetic = commands.checked + len(commands.unchecked)
+        while commands.checked < arithmetic:
+            self._wait()
 
     def _panel(self, kernel: Kernel, block: Matrix, of_b: bool) -> Panel:
         """A left one is negated. upload.cl shows how a complex product is made of real ones."""

@@ -1,0 +1,79 @@
+"""Stands a hook in the entrance of a Python function, for every name that refers to the function.
+
+The function stays the same object. Its code is exchanged for a few lines that ask the hook, and
+that call a copy of the function if the hook leaves the call to it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType, FunctionType
+from typing import Any, Protocol
+
+from hetmm.errors import HOOK_FILE
+
+_SOURCE = """
+def outer({cells}):
+    def entrance(*given, **keywords):
+        hook = "hook"
+        original = "original"
+        if (offer := hook(given, keywords)) is None:
+            return original(*given, **keywords)
+        with offer as found:
+            return original(*given, **keywords) if found is None else found
+        [{cells}]
+"""
+"""The new code must name as many variables of enclosing functions as the old did."""
+
+_replaced: dict[FunctionType, tuple[CodeType, CodeType]] = {}
+"""Each function's own code, and ours."""
+
+
+class Hook(Protocol):
+    def __call__(
+        self, given: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> AbstractContextManager[Any] | None:
+        """What wraps the call and gives its result. Either None leaves the call to the original."""
+
+
+def before(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
+    """A new function, for an original that is not written in Python."""
+    return FunctionType(_code(original, hook, 0), {})
+
+
+def enter(function: FunctionType, hook: Hook) -> None:
+    if function in _replaced:
+        return
+    own, defaults, cells = function.__code__, function.__defaults__, function.__closure__
+    original = FunctionType(own, function.__globals__, function.__name__, defaults, cells)
+    original.__kwdefaults__ = function.__kwdefaults__
+    ours = _code(original, hook, len(own.co_freevars)).replace(co_name=own.co_name)
+    _replaced[function] = own, ours
+    vars(function).setdefault("__wrapped__", original)  # for its signature and its source
+    function.__code__ = ours
+
+
+def restore() -> None:
+    """A function whose code someone else has exchanged since is theirs."""
+    for function, (own, ours) in _replaced.items():
+        if function.__code__ is ours:
+            function.__code__ = own
+            if getattr(vars(function).get("__wrapped__"), "__code__", None) is own:
+                del vars(function)["__wrapped__"]
+    _replaced.clear()
+
+
+def _code(original: Callable[..., Any], hook: Hook, cells: int) -> CodeType:
+    code, given = _template(cells), {"hook": hook, "original": original}
+    return code.replace(co_consts=tuple(given.get(x, x) for x in code.co_consts))
+
+
+@functools.cache
+def _template(cells: int) -> CodeType:
+    source = _SOURCE.format(cells=", ".join(f"cell{i}" for i in range(cells)))
+    code = compile(source, HOOK_FILE, "exec")
+    for _ in "outer", "entrance":
+        code = next(x for x in code.co_consts if isinstance(x, CodeType))
+    return code
