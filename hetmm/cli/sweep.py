@@ -15,7 +15,13 @@ from hetmm.cli.files.replacing import replacing, writable
 from hetmm.host import processor
 from hetmm.tuning import plots, sweep_views
 from hetmm.tuning.benchmark import Row, Shape
-from hetmm.tuning.flags import product_size, scheduler_options, whole_number
+from hetmm.tuning.flags import (
+    add_operation_flag,
+    scheduler_options,
+    size,
+    sizes_given,
+    whole_number,
+)
 from hetmm.tuning.output import show
 from hetmm.tuning.sweep import LABELS, Sweep
 
@@ -28,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="SIZE",
-        type=product_size,
+        type=size,
         help="N or MxNxK (default: squares that take the devices under a second)",
     )
     add(
@@ -43,8 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         action="append",
         choices=("float32", "float64"),
-        help="give it twice for both (default: float32)",
+        help="give it twice for both (default: float32 for a product, and otherwise float64)",
     )
+    add_operation_flag(parser)
     add("-o", "--output", type=Path, metavar="FILE.json", help="save every measurement")
     add("--plot", type=Path, metavar="FILE.png", help="draw them; needs hetmm[plot]")
 
@@ -54,9 +61,10 @@ def run(arguments: argparse.Namespace) -> None:
     sweep = Sweep(
         arguments.threshold.replace("-", "_"),
         scheduler_options(arguments),
-        arguments.sizes,
+        sizes_given(arguments),
         arguments.values,
-        arguments.dtype or ["float32"],
+        arguments.dtype or ["float32" if arguments.operation == "matmul" else "float64"],
+        arguments.operation,
     )
     heading, rows = sweep.heading(), list[Row]()
     try:

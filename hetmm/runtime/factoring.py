@@ -20,7 +20,7 @@ from hetmm.engines.protocol import MULTIPLY, Factorizer, Meter, Stopped
 from hetmm.errors import EngineFault, OutOfMemory
 from hetmm.host.copier import Channel
 from hetmm.operands.call import Call, Product
-from hetmm.planning import factorizations
+from hetmm.planning import factorizations, planner
 from hetmm.planning.factorizations import Workload
 from hetmm.planning.machine import BLAS, Accelerator
 from hetmm.planning.plan import Plan
@@ -29,8 +29,9 @@ from hetmm.planning.shapes import Problem
 from hetmm.profiles.kernels import LEAVES
 from hetmm.runtime import routing
 from hetmm.runtime.engines import Engines
-from hetmm.runtime.plans import ON_HOST, Restriction
+from hetmm.runtime.plans import ANY, ON_HOST, Restriction
 from hetmm.runtime.progress import Progress
+from hetmm.runtime.race import CLEAR_WIN
 from hetmm.runtime.report import Recording
 from hetmm.runtime.routing import Choice
 from hetmm.runtime.session import Session
@@ -109,12 +110,26 @@ def _operation(name: str) -> _Operation:
     return _Operation(routing.product(scaled=True).like, name)
 
 
+def predicted_seconds(session: Session, workload: Workload, on_devices: bool) -> float:
+    """The first guess, once the devices have started."""
+    operation = _operation(workload.operation)
+    problem = operation.problem(np.dtype(workload.dtype), workload.sizes)
+    machine = session.plans.machine(ANY if on_devices else ON_HOST)
+    return operation.seconds(planner.plan(replace(machine, use_cpu=not on_devices), problem))
+
+
+def is_for_devices(session: Session, workload: Workload) -> bool:
+    """By the first guess."""
+    on_lapack, on_devices = (predicted_seconds(session, workload, x) for x in (False, True))
+    return on_devices < CLEAR_WIN * on_lapack
+
+
 def _choose(session: Session, workload: Workload) -> Choice:
     operation, dtype = _operation(workload.operation), np.dtype(workload.dtype)
     sizes = workload.sizes
     choice = session.choose(operation, dtype, sizes)
-    if choice.only.ready and _is_compiling(session, problem := operation.problem(dtype, sizes)):
-        on_lapack = operation.seconds(session.plans.get(problem, ON_HOST).plan)
+    if choice.only.ready and _is_compiling(session, operation.problem(dtype, sizes)):
+        on_lapack = predicted_seconds(session, workload, on_devices=False)
         return choice if session.router.waits or on_lapack > _COMPILE_SECONDS else _COMPILING
     return choice
 

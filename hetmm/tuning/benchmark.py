@@ -15,11 +15,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import hetmm
+from hetmm.linalg import as_numpy
+from hetmm.planning.factorizations import Workload
 from hetmm.scheduler import session_of
 from hetmm.tuning.output import format_engines
 
 Row = dict[str, Any]
 """Figures, as they are written in JSON."""
+
+SIDES = 16
+"""The columns on the right of a `solve`."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -32,27 +37,52 @@ _SAMPLES = 24
 _GROWTH_PER_LEVEL = 2  # of the error under Winograd's recursion, as seen on Gaussian matrices
 _PAGE_BYTES = 4096
 # Finite, so that a library which multiplies the old output by beta = 0 is not failed for it.
-_POISON = {"float16": 6e4, "float32": 1e30, "float64": 1e30}
+_POISON = {"float16": 6e4, "float32": 1e30, "float64": 1e30, "complex64": 1e30, "complex128": 1e30}
 
 
 @dataclass(frozen=True)
 class Shape:
-    """An m×k matrix times a k×n one. With `gram`, the first is the second's transpose."""
+    """An m×k matrix times a k×n one. With `gram`, the first is the second's transpose.
+
+    Any other `operation` is a function of `numpy.linalg`, on an m×n matrix.
+    """
 
     m: int
     n: int
     k: int
     dtype: str = "float32"
     gram: bool = False
+    operation: str = "matmul"
 
     @classmethod
     def of(cls, row: Row) -> Shape:
-        return cls(row["m"], row["n"], row["k"], row["dtype"])
+        return cls(
+            row["m"], row["n"], row["k"], row["dtype"], False, row.get("operation", "matmul")
+        )
+
+    def as_row(self) -> Row:
+        sizes = {"m": self.m, "n": self.n, "k": self.k, "dtype": self.dtype}
+        return sizes | {"operation": self.operation}
+
+    @property
+    def workload(self) -> Workload:
+        """Of an operation that is no product."""
+        zero, shapes = np.zeros((), self.dtype), [(self.m, self.n), (self.m, SIDES)]
+        given = [np.broadcast_to(zero, x) for x in shapes[: 1 + (self.operation == "solve")]]
+        if not (request := as_numpy.REPLACEMENTS[self.operation].request(tuple(given), {})):
+            raise ValueError(f"{self.operation} takes a square matrix, and not {self}")
+        return request.workload
+
+    @property
+    def volume(self) -> int:
+        """What K0 and K1 are compared with, cubed."""
+        sizes = (self.m, self.n, self.k) if self.operation == "matmul" else self.workload.sizes
+        return math.prod(sizes)
 
     @property
     def flops(self) -> int:
         """The classic count, whatever a library saves by symmetry."""
-        return 2 * self.m * self.n * self.k
+        return (8 if self.dtype.startswith("complex") else 2) * self.volume
 
     @property
     def tolerance(self) -> float:
@@ -63,7 +93,7 @@ class Shape:
         return float(max(summing, 2 * np.finfo(self.dtype).eps))  # float16 is rounded at the end
 
     def __str__(self) -> str:
-        return f"{self.m}×{self.n}×{self.k}"
+        return f"{self.m}×{self.n}" + f"×{self.k}" * (self.operation == "matmul")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +110,10 @@ class CheckedProduct:
 
     @classmethod
     def gaussian(cls, shape: Shape) -> CheckedProduct:
-        b = _gaussian(shape.k, shape.n, shape.dtype, seed=1)
-        a = b.T if shape.gram else _gaussian(shape.m, shape.k, shape.dtype, seed=2)
+        b = gaussian(shape.k, shape.n, shape.dtype, seed=1)
+        a = b.T if shape.gram else gaussian(shape.m, shape.k, shape.dtype, seed=2)
         rows, columns = _sample(shape.m), _sample(shape.n)
-        expected = _joined(_wide_product(a[rows], b), _wide_product(b[:, columns].T, a.T).T)
+        expected = _joined(wide_product(a[rows], b), wide_product(b[:, columns].T, a.T).T)
         return cls(shape, a, b, _matrix(shape.m, shape.n, shape.dtype), rows, columns, expected)
 
     def attempt(
@@ -120,6 +150,9 @@ class CheckedProduct:
         teraflops = self.shape.flops / seconds / 1e12
         return {"seconds": seconds, "teraflops": teraflops, "error": worst, "runs": runs}
 
+    def score_numpy(self) -> Row:
+        return self.score(np.matmul)
+
     def score_on(self, scheduler: hetmm.Scheduler) -> Row:
         """With the engines that ran. Raises DeviceError for a wrong answer."""
         score, engines = self.score(scheduler.matmul), format_engines(scheduler.report)
@@ -137,11 +170,11 @@ class CheckedProduct:
     def error(self, c: np.ndarray) -> float:
         """The relative Frobenius error on the sample; inf if any entry is NaN or unwritten."""
         limit = _POISON[self.shape.dtype] / 2
-        if not all(_in_threads(lambda band: c[band].max() < limit, _bands(c))):
+        if not all(_in_threads(lambda band: c[band].real.max() < limit, _bands(c))):
             return math.inf
         difference = _joined(c[self.rows], c[:, self.columns]) - self.expected
         # Not `linalg.norm`: it would wake BLAS's threads, which then spin into the next timing.
-        return math.sqrt(np.square(difference).sum() / np.square(self.expected).sum())
+        return math.sqrt(np.square(abs(difference)).sum() / np.square(abs(self.expected)).sum())
 
 
 def let_blas_rest() -> None:
@@ -169,15 +202,20 @@ def _matrix(rows: int, columns: int, dtype: str) -> np.ndarray:
     return np.empty(rows * columns + spare, dtype)[:-spare].reshape(rows, columns)
 
 
-def _gaussian(rows: int, columns: int, dtype: str, seed: int) -> np.ndarray:
+def gaussian(rows: int, columns: int, dtype: str, seed: int) -> np.ndarray:
     matrix = _matrix(rows, columns, dtype)
 
     def fill(band: slice) -> None:
         random = np.random.default_rng([seed, band.start])
-        matrix[band] = random.standard_normal(matrix[band].shape, np.promote_types(dtype, "f4"))
+        reals = _reals(matrix[band])
+        reals[...] = random.standard_normal(reals.shape, np.promote_types(reals.dtype, "f4"))
 
     _in_threads(fill, _bands(matrix))
     return matrix
+
+
+def _reals(rows: np.ndarray) -> np.ndarray:
+    return rows.view(rows.real.dtype) if rows.dtype.kind == "c" else rows
 
 
 def _sample(length: int) -> np.ndarray:
@@ -191,15 +229,15 @@ def _joined(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.concatenate([rows.ravel(), columns.ravel()])
 
 
-def _wide_product(thin: np.ndarray, large: np.ndarray) -> np.ndarray:
-    """`thin @ large` in float64, widening `large` a band at a time along its longer side."""
-    thin = thin.astype(np.float64)
+def wide_product(thin: np.ndarray, large: np.ndarray) -> np.ndarray:
+    """`thin @ large` in double precision, widening `large` a band at a time."""
+    thin = thin.astype(wide := np.result_type(thin, large, np.float64))
 
     def of_rows(band: slice) -> np.ndarray:
-        return thin[:, band] @ large[band].astype(np.float64)
+        return thin[:, band] @ large[band].astype(wide, copy=False)
 
     def of_columns(band: slice) -> np.ndarray:
-        return thin @ large[:, band].astype(np.float64)
+        return thin @ large[:, band].astype(wide, copy=False)
 
     with threadpool_limits(1):
         if large.shape[0] > large.shape[1]:

@@ -11,6 +11,8 @@ from typing import Any
 
 from hetmm.units import spelled_limit
 
+OPERATIONS = "matmul", "cholesky", "solve", "inv"
+
 
 def whole_number(text: str) -> int:
     if not text.isdecimal():
@@ -24,13 +26,23 @@ def positive_number(text: str) -> int:
     return int(text)
 
 
-def product_size(text: str) -> tuple[int, int, int]:
-    match [positive_number(part) for part in text.replace("×", "x").split("x")]:
-        case [n]:
-            return n, n, n
-        case [m, n, k]:
-            return m, n, k
-    raise argparse.ArgumentTypeError(f"{text!r} is neither N nor MxNxK")
+def size(text: str) -> tuple[int, ...]:
+    return tuple(positive_number(part) for part in text.replace("×", "x").split("x"))
+
+
+def add_operation_flag(parser: argparse.ArgumentParser) -> None:
+    text = "a function of numpy.linalg, in place of the product"
+    parser.add_argument("--operation", choices=OPERATIONS, default="matmul", help=text)
+
+
+def sizes_given(arguments: argparse.Namespace) -> list[tuple[int, int, int]]:
+    """As (m, n, k). An operation on one matrix has k = n."""
+    count, form = (3, "MxNxK") if arguments.operation == "matmul" else (2, "MxN")
+    for given in arguments.sizes:
+        if len(given) not in (1, count):
+            text = "x".join(map(str, given))
+            raise argparse.ArgumentError(None, f"{text!r} is neither N nor {form}")
+    return [(*x, *x[-1:] * 2)[:3] for x in arguments.sizes]
 
 
 def levels(text: str) -> int | str:

@@ -1,17 +1,19 @@
-"""Times products under each value of one threshold, and under the cost model's own choice."""
+"""Times calls under each value of one threshold, and under the cost model's own choice."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import hetmm
 from hetmm.planning.machine import BLAS
 from hetmm.planning.plan import Plan
+from hetmm.runtime.factoring import is_for_devices, predicted_seconds
 from hetmm.scheduler import session_of
 from hetmm.tuning.benchmark import CheckedProduct, Row, Shape, let_blas_rest
+from hetmm.tuning.operations import CheckedOperation, checked
 
 LABELS = {"k0": "K0", "k1": "K1", "recursion_point": "recursion point"}
 SIZES = {
@@ -33,7 +35,10 @@ class Sweep:
         sizes: Sequence[tuple[int, int, int]] = (),
         values: Sequence[int] = (),
         dtypes: Sequence[str] = ("float32",),
+        operation: str = "matmul",
     ) -> None:
+        if operation != "matmul" and threshold != "k0":
+            raise ValueError("only a sweep of k0 takes --operation")
         devices = session_of(hetmm.Scheduler(**options)).devices
         _check(threshold, options, devices, values, dtypes)
         self.threshold, self.devices = threshold, devices
@@ -41,7 +46,11 @@ class Sweep:
         use_cpu = threshold == "k0" or "k0" in options
         self._options = {"use_cpu": use_cpu, **options, "devices": [x.index for x in devices]}
         sizes = sizes or self._usual_sizes(max(dtypes))
-        self.shapes = [Shape(*x, t) for t in dict.fromkeys(dtypes) for x in dict.fromkeys(sizes)]
+        self.shapes = [
+            Shape(*x, t, False, operation)
+            for t in dict.fromkeys(dtypes)
+            for x in dict.fromkeys(sizes)
+        ]
         self.values = sorted(set(values or self._usual_values()))
 
     def __len__(self) -> int:
@@ -54,15 +63,16 @@ class Sweep:
         each has all of the devices' memory.
         """
         for shape in self.shapes:
-            product = CheckedProduct.gaussian(shape)
-            scores: dict[Plan, Row] = {}
+            problem, scores = checked(shape), dict[Hashable, Row]()
             for value in (*self.values, None):
                 with self._scheduler(**{self.threshold: value}) as scheduler:
-                    plan = scheduler.plan(shape.m, shape.n, shape.k, shape.dtype)
-                    if plan not in scores:
-                        scores[plan] = _score(scheduler, plan, product)
-                sizes = {"m": shape.m, "n": shape.n, "k": shape.k, "dtype": shape.dtype}
-                yield {**sizes, "value": value, **scores[plan]}
+                    if isinstance(problem, CheckedProduct):
+                        way: Hashable = scheduler.plan(shape.m, shape.n, shape.k, shape.dtype)
+                    else:
+                        way = None if value is None else leaf_size(shape) >= value
+                    if way not in scores:
+                        scores[way] = _score(scheduler, way, problem)
+                yield shape.as_row() | {"value": value, **scores[way]}
 
     def heading(self) -> Row:
         """What is swept and where, with the threshold in force for squares of each type."""
@@ -72,6 +82,12 @@ class Sweep:
         names = " + ".join(device.name for device in self.devices)
         if len({device.index for device in self.devices}) == 1 < len(self.devices):
             names = f"one {self.devices[0].name}, named {len(self.devices)} times"
+        chosen = {dtype: getattr(each, self.threshold) for dtype, each in found.items()}
+        if self.shapes[0].operation != "matmul" and "k0" not in first.pinned:
+            gains = [x for x in self.shapes if is_for_devices(session, x.workload)]
+            chosen = {
+                t: min((leaf_size(x) for x in gains if x.dtype == t), default=None) for t in found
+            }
         return {
             "threshold": self.threshold,
             "values": self.values,
@@ -79,7 +95,7 @@ class Sweep:
             "options": self._options,
             "profile": first.profile,
             "pinned": self.threshold in first.pinned,
-            "chosen": {dtype: getattr(each, self.threshold) for dtype, each in found.items()},
+            "chosen": chosen,
         }
 
     def _scheduler(self, **changes: Any) -> hetmm.Scheduler:
@@ -105,7 +121,7 @@ class Sweep:
 
 def leaf_size(shape: Shape) -> int:
     """The largest K0 or K1 that a leaf of this shape reaches."""
-    volume = shape.m * shape.n * shape.k
+    volume = shape.volume
     nearest = round(volume ** (1 / 3))
     return nearest - (nearest**3 > volume)
 
@@ -128,18 +144,21 @@ def slowdowns(rows: Sequence[Row], dtype: str) -> dict[int | None, float]:
     return {value: statistics.geometric_mean(each) for value, each in ratios.items()}
 
 
-def _score(scheduler: hetmm.Scheduler, plan: Plan, product: CheckedProduct) -> Row:
-    if plan.engines != (BLAS,):
-        session_of(scheduler).start(product.shape.dtype)
-    score = product.score_on(scheduler)
-    if BLAS in plan.engines:
+def _score(
+    scheduler: hetmm.Scheduler, plan: Hashable, problem: CheckedProduct | CheckedOperation
+) -> Row:
+    session = session_of(scheduler)
+    if not isinstance(plan, Plan) or plan.engines != (BLAS,):
+        session.start(problem.shape.dtype)
+    score = problem.score_on(scheduler)
+    if isinstance(plan, Plan):
+        leaves, engines, predicted = plan.cuts[-1].count, plan.engines, plan.predicted_seconds
+    else:
+        leaves, engines = 1, tuple(engine.name for engine in scheduler.report.engines)
+        predicted = predicted_seconds(session, problem.shape.workload, engines != (BLAS,))
+    if BLAS in engines:
         let_blas_rest()
-    return {
-        "leaves": plan.cuts[-1].count,
-        "engines": plan.engines,
-        "predicted_seconds": plan.predicted_seconds,
-        **score,
-    }
+    return {"leaves": leaves, "engines": engines, "predicted_seconds": predicted, **score}
 
 
 def _check(

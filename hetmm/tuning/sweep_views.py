@@ -112,7 +112,8 @@ def _by_dtype(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def _name(shape: Shape) -> str:
-    return f"{shape.n}³" if shape.m == shape.n == shape.k else str(shape)
+    is_cube = shape.operation == "matmul" and shape.m == shape.n == shape.k
+    return f"{shape.n}³" if is_cube else str(shape)
 
 
 def _choice(heading: Row, dtype: str) -> str:

@@ -1,0 +1,168 @@
+"""Time NumPy's and SciPy's factorizations under `hetmm.accelerate`, beside cuSOLVER and LAPACK.
+
+The peer is PyTorch on cuSOLVER, from host arrays to host arrays, through pinned buffers that are
+made beforehand. LAPACK is the same call without hetmm. Times are warm medians, but a call of LAPACK
+that takes seconds runs once. Answers are checked by their residuals.
+
+    python -m experiments.peers.linalg
+    python -m experiments.peers.linalg --cases 'cholesky-*' --without LAPACK
+    python -m experiments.peers.linalg --scale 0.02 --devices 0 --no-cpu
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+import hetmm
+from experiments.command import Parser
+from experiments.peers import cusolver
+from experiments.records import RESULTS, Record, Row, markdown
+from hetmm import units
+from hetmm.host import blocks
+from hetmm.tuning.benchmark import Shape, let_blas_rest
+from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
+from hetmm.tuning.operations import CheckedOperation
+from hetmm.tuning.output import format_engines
+
+PEER, LAPACK = RIVALS = "cuSOLVER", "LAPACK"
+
+Prepared = tuple[CheckedOperation, Callable[..., Any]]
+
+
+def _numpys(given: CheckedOperation) -> Prepared:
+    return given, getattr(np.linalg, given.name)
+
+
+def _scipys_cholesky(given: CheckedOperation) -> Prepared:
+    return given, lambda a: scipy.linalg.cholesky(a).T
+
+
+def _inverse_by_factor(given: CheckedOperation) -> Prepared:
+    factor, identity = hetmm.linalg.cholesky(*given.arguments), np.eye(len(given.arguments[0]))
+    inverse = CheckedOperation(replace(given.shape, operation="inv"), given.arguments)
+    return inverse, lambda _: scipy.linalg.cho_solve((factor, True), identity)
+
+
+def _of_kernel(given: CheckedOperation) -> Prepared:
+    """A Gaussian process's, on points in a square, with noise of 1e-6 on the diagonal."""
+    a = np.empty_like(given.arguments[0])
+    x, y = np.random.default_rng(0).uniform(0, 10, (2, len(a)))
+
+    def fill(rows: slice) -> None:
+        a[rows] = np.exp(-((x[rows, None] - x) ** 2 + (y[rows, None] - y) ** 2) / 2)
+
+    blocks.in_threads(fill, blocks.bands_of(a))
+    np.fill_diagonal(a, 1 + 1e-6)
+    return _numpys(CheckedOperation(given.shape, (a,)))
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    n: int
+    rivals: tuple[str, ...] = ()
+    variant: str = ""
+    dtype: str = "float64"
+    prepare: Callable[[CheckedOperation], Prepared] = _numpys
+    options: dict[str, Any] = field(default_factory=dict)
+    memory_share: float = 0.0
+    """Of the matrix, as the `memory_limit`."""
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, (self.operation, str(self.n), self.variant)))
+
+
+def _cases() -> Iterator[Case]:
+    for name in "cholesky", "solve":
+        yield from (Case(name, n, RIVALS) for n in (1024, 2048, 4096))
+        yield from (Case(name, 8192, (PEER,)), Case(name, 16384, RIVALS))
+        yield Case(name, 16384, (), "portable", options={"tensor_cores": False})
+        if name == "cholesky":
+            yield Case(name, 16384, (), "kernel", prepare=_of_kernel)
+        yield from (Case(name, 32768, (PEER,)), Case(name, 32768, (), "limited", memory_share=0.25))
+    yield Case("cholesky", 32768, (PEER,), "scipy-float32", "float32", _scipys_cholesky)
+    yield Case("cholesky", 8192, (LAPACK,), "cho_solve", prepare=_inverse_by_factor)
+    yield Case("solve", 8192, (LAPACK,), "complex", "complex128")
+    yield Case("inv", 16384, (PEER,))
+
+
+def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]:
+    options, made = scheduler_options(arguments), dict[Shape, CheckedOperation]()
+    peer = None if PEER in arguments.without else cusolver.find()
+    with hetmm.Scheduler(**options) as usual:
+        for case in cases:
+            n = math.ceil(case.n * arguments.scale)
+            if (key := Shape(n, n, n, case.dtype, operation=case.operation)) not in made:
+                made.clear()
+                made[key] = CheckedOperation.gaussian(key)
+            operation, function = case.prepare(made[key])
+            limit = int(case.memory_share * operation.arguments[0].nbytes)
+            changes: dict[str, Any] = case.options | ({"memory_limit": limit} if limit else {})
+            scheduler = hetmm.Scheduler(**options | changes) if changes else usual
+            scheduler.warm()
+            with hetmm.accelerate(scheduler):
+                row = {"case": case.name, "n": n, "hetmm": _ours(operation, function, scheduler)}
+            if changes:
+                scheduler.close()
+            if peer and PEER in case.rivals:
+                row[PEER] = operation.score(peer.function_for(operation))
+            if LAPACK in case.rivals and LAPACK not in arguments.without:
+                row[LAPACK] = operation.score(function, warm_up=False)
+                let_blas_rest()
+            scores: list[Any] = [row[x] for x in ("hetmm", *RIVALS) if x in row]
+            right = all(score["error"] <= operation.tolerance for score in scores)
+            print(*_cells(row), flush=True)
+            yield row | {"status": "ok" if right else "wrong"}
+
+
+def _ours(
+    operation: CheckedOperation, function: Callable[..., Any], scheduler: hetmm.Scheduler
+) -> Row:
+    reports = []
+
+    def call(*given: np.ndarray) -> Any:
+        answer = function(*given)
+        reports.append(scheduler.report)
+        return answer
+
+    return operation.score(call) | {"ran_on": format_engines(reports[-1])}
+
+
+def _cells(row: Row) -> list[str]:
+    ours = row["hetmm"]
+    cells = [row["case"], units.seconds(ours["seconds"]), f"{ours['error']:.0e}"]
+    for theirs in map(row.get, RIVALS):
+        ratio = theirs and theirs["seconds"] / ours["seconds"]
+        cells += [units.seconds(theirs["seconds"]), f"{ratio:.2f}"] if theirs else ["", ""]
+    return cells
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("experiments.peers.linalg", __doc__)
+    parser.add_argument("--cases", nargs="+", default=["*"], metavar="PATTERN")
+    parser.add_argument("--without", nargs="+", default=[], choices=RIVALS)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiply every size by this")
+    parser.add_output("--json", RESULTS / "linalg.json", "FILE", "every figure")
+    add_scheduler_flags(parser)
+    arguments = parser.parse_args(argv)
+    cases = [x for x in _cases() if any(fnmatch.fnmatch(x.name, y) for y in arguments.cases)]
+    if not cases:
+        parser.error(f"the cases are {', '.join(case.name for case in _cases())}")
+    record = Record.collect(arguments.json, parser.command(argv), _rows(cases, arguments))
+    headings = "case", "hetmm", "error", PEER, "ratio", LAPACK, "ratio"
+    print(markdown(headings, map(_cells, record.where())))
+    return int(not record.all_right)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,97 @@
+"""A factorization or a solve to time, and a cheap check of every entry of an answer to it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import hetmm
+from hetmm.host import blocks
+from hetmm.tuning.benchmark import CheckedProduct, Row, Shape, gaussian, wide_product
+from hetmm.tuning.output import format_engines
+
+_PROBES = 4
+_REPEATS, _LEAST_SECONDS, _ENOUGH_SECONDS = 5, 0.05, 2.0
+_TOLERANCE = 30  # in √n·eps, which LAPACK meets ten times over
+
+
+@dataclass(frozen=True, eq=False)
+class CheckedOperation:
+    """One of `numpy.linalg`'s functions, with its arguments."""
+
+    shape: Shape
+    arguments: tuple[np.ndarray, ...]
+
+    @classmethod
+    def gaussian(cls, shape: Shape) -> CheckedOperation:
+        workload, a = shape.workload, gaussian(shape.m, shape.n, shape.dtype, seed=1)
+        if shape.operation == "cholesky":
+            blocks.mirror(a, conjugated=a.dtype.kind == "c")
+            np.fill_diagonal(a, 4 * math.sqrt(len(a)) + 8)
+        if shape.operation == "solve":
+            return cls(shape, (a, gaussian(len(a), workload.sides, shape.dtype, seed=2)))
+        return cls(shape, (a,))
+
+    @property
+    def name(self) -> str:
+        return self.shape.operation
+
+    @property
+    def tolerance(self) -> float:
+        a = self.arguments[0]
+        return _TOLERANCE * math.sqrt(max(a.shape)) * float(np.finfo(a.dtype).eps)
+
+    def score(self, function: Callable[..., Any], warm_up: bool = True) -> Row:
+        """The median time, and the larger error of the first run and the last."""
+        runs: list[float] = []
+        worst = self.error(function(*self.arguments)) if warm_up else 0.0
+        while sum(runs) < (_LEAST_SECONDS if len(runs) >= _REPEATS else _ENOUGH_SECONDS):
+            answer = None  # so that the call may use its memory again
+            start = time.perf_counter()
+            answer = function(*self.arguments)
+            runs.append(time.perf_counter() - start)
+        seconds, error = statistics.median(runs), max(worst, self.error(answer))
+        teraflops = self.shape.flops / seconds / 1e12
+        return {"seconds": seconds, "teraflops": teraflops, "error": error, "runs": runs[:_REPEATS]}
+
+    def score_numpy(self) -> Row:
+        return self.score(getattr(np.linalg, self.name), warm_up=False)
+
+    def score_on(self, scheduler: hetmm.Scheduler) -> Row:
+        """With the engines that ran. Raises DeviceError for a wrong answer."""
+        score = self.score(partial(getattr(hetmm.linalg, self.name), scheduler=scheduler))
+        engines = format_engines(scheduler.report)
+        if not score["error"] <= self.tolerance:
+            raise hetmm.DeviceError(
+                f"wrong answer to {self.name} at {self.shape} from {engines}: "
+                f"the error is {score['error']:.1e}, and {self.tolerance:.1e} is allowed"
+            )
+        return score | {"ran_on": engines}
+
+    def error(self, answer: Any) -> float:
+        """The backward error, as seen in a few random combinations of the rows."""
+        a = self.arguments[0]
+        probes = np.random.default_rng(0).standard_normal((_PROBES, len(a)))
+        of_a = wide_product(probes, a)
+        if self.name == "cholesky":
+            found = wide_product(wide_product(probes, answer).conj(), answer.T).conj()
+            return _size(found - of_a) / _size(of_a)
+        wanted = wide_product(probes, self.arguments[1]) if self.name == "solve" else probes
+        scale = _size(of_a) * _size(wide_product(probes, answer)) / math.sqrt(probes.size)
+        return _size(wide_product(of_a, answer) - wanted) / scale
+
+
+def checked(shape: Shape) -> CheckedProduct | CheckedOperation:
+    return (CheckedProduct if shape.operation == "matmul" else CheckedOperation).gaussian(shape)
+
+
+def _size(thin: np.ndarray) -> float:
+    """Not `linalg.norm`: it would wake BLAS's threads, which then spin into the next timing."""
+    return math.sqrt(np.square(abs(thin)).sum())
