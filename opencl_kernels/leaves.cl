@@ -1,8 +1,10 @@
 // The kernels that work on a matrix which stays on a device, in plain OpenCL C 1.2: bringing it in
-// and out, thin updates, and the leaves of Cholesky and of a triangular solve. pivots.cl has LU's.
+// and out, copies, thin updates, and the leaves of Cholesky and of a triangular solve.
 
 #include "views.cl"
 #include "pivots.cl"
+#include "reflectors.cl"
+#include "secular.cl"
 
 // Which entries of a matrix count, as `Part` in engines/matrices.py. The others are zero.
 enum { ALL, UPPER, HERMITIAN, ABOVE };
@@ -66,10 +68,42 @@ KERNEL leave(BAND_ARGUMENTS) {
     if (!finite) atomic_or(status + LEFT_NONFINITE, 1);
 }
 
-KERNEL identity(VIEW_ARGUMENTS(a)) {
+// c = factor·a + shift·I, on the diagonals from `least` to `most`. An empty `a` is zeros.
+KERNEL assign(VIEW_ARGUMENTS(c), VIEW_ARGUMENTS(a), real factor, real shift, int least, int most) {
+    DECLARE_VIEW(c); DECLARE_VIEW(a);
+    FIND_SQUARE(c);
+    __local Square square;
+    int corner = (int)left - (int)top;
+    if (corner + SIDE <= least || corner - SIDE >= most) a.rows = 0;  // it may be being written
+    entry own[SHARE];
+    fetch(own, a, top, left);
+    publish(own, a, &square);
+    SYNC_GLOBAL;
+    EACH_SHARE(s) {
+        int diagonal = corner + (int)COLUMN - (int)ROW(s);
+        entry x = square.at[ROW(s)][COLUMN] * factor + from_real(diagonal ? 0 : shift);
+        if (least <= diagonal && diagonal <= most) put(c, top + ROW(s), left + COLUMN, x);
+    }
+}
+
+// Adds to c so many dense matrices of its shape.
+KERNEL gather(VIEW_ARGUMENTS(c), __global const entry *parts, uint count) {
+    DECLARE_VIEW(c);
+    uint at = get_global_id(0), size = c.rows * c.columns;
+    if (at >= size) return;
+    entry sum = ZERO;
+    BY_EIGHTS for (uint part = 0; part < count; part++) sum += parts[(ulong)part * size + at];
+    AT(c, at / c.columns, at % c.columns) += sum;
+}
+
+// The sum of the sizes in each column.
+KERNEL column_norms(VIEW_ARGUMENTS(a), __global real *norms) {
     DECLARE_VIEW(a);
-    FIND_SQUARE(a);
-    EACH_SHARE(s) put(a, top + ROW(s), left + COLUMN, from_real(top + ROW(s) == left + COLUMN));
+    uint column = get_global_id(0);
+    if (column >= a.columns) return;
+    real sum = 0;
+    BY_EIGHTS for (uint row = 0; row < a.rows; row++) sum += size_of(AT(a, row, column));
+    norms[column] = sum;
 }
 
 // c −= a·b, with no panels to prepare. A group has a square of c.

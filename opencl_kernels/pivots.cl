@@ -5,9 +5,6 @@
 // still free makes a *bid*, and the best is the pivot. The leaf begins at row `first` of its
 // matrix, and `pivots` counts the matrix's rows from 0.
 
-// The rows that an item takes in turn, while its neighbours take the other columns.
-#define NTH(s) (ITEM / SIDE + (s) * (GROUP_SIZE / SIDE))
-
 // The greatest wins, word by word: the bits of the entry's size, high then low; and the complement
 // of its place, so that the first of equals wins. The last word says who made it.
 typedef uint4 Bid;

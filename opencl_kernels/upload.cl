@@ -4,9 +4,11 @@
 // columns. A complex block (reals = 2) reads as a real one of twice the rows, real parts in the
 // even rows. `rows` counts real rows. Entries may be `stored` in a narrower type than `real`.
 //
-// With a `pitch`, the one block is a view of a matrix that stays on the device. It begins at real
-// number `origin`, and its lines are `pitch` apart. A complex view is `paired`: each entry is two
-// terms, so that one real product gives the complex one, with its parts side by side:
+// With a `pitch`, the blocks are slices, one depth after another, of a view of a matrix that stays on
+// the device. It begins at real number `origin`, and its lines are `pitch` apart.
+//
+// A complex view is `paired`: each entry is two terms, so that one real product gives the complex
+// one, with its parts side by side:
 //
 //     left (reals = 1)   [ re  im ]          right (reals = 2)   ┌ re  im ┐
 //                                                                └ im  re ┘
@@ -38,6 +40,7 @@ INLINE void read_run(real *to, uint length, UPLOAD_ARGUMENTS, uint block, uint r
         uint row_pitch = rows_first ? pitch : 1 + paired;
         uint term_pitch = rows_first ? 1 + paired : pitch;
         __global const real *view = (__global const real *)upload + origin;
+        view += (ulong)block * (depth >> paired) * term_pitch;
         UNROLL for (uint e = 0; e < length; e++) {
             uint r = row + e * down, c = l + e * across, i = r & (reals - 1), j = c & paired;
             ulong at = (ulong)(r >> (reals - 1)) * row_pitch + (ulong)(c >> paired) * term_pitch;

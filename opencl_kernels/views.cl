@@ -15,9 +15,11 @@
 #if ON_CPU
 #define IN_REGISTERS ONE_BY_ONE
 #define BY_EIGHTS ONE_BY_ONE
+#define BY_FOURS ONE_BY_ONE
 #else
 #define IN_REGISTERS UNROLL
 #define BY_EIGHTS _Pragma("unroll 8")
+#define BY_FOURS _Pragma("unroll 4")
 #endif
 
 #define ITEM ((uint)get_local_id(0))
@@ -26,8 +28,15 @@
 #define ROW(s) (ITEM / SIDE * SHARE + (s))
 #define EACH_SHARE(s) UNROLL for (uint s = 0; s < SHARE; s++)
 
-// It runs at least once. PoCL 3 compiles all that follows a barrier twice if that may be skipped.
-#define EACH_SQUARE(i, stop) ONE_BY_ONE for (uint i = 0, more = 1; more; more = (i += SIDE) < (stop))
+// The rows that an item takes in turn, while its neighbours take the other columns.
+#define NTH(s) (ITEM / SIDE + (s) * (GROUP_SIZE / SIDE))
+
+// These run at least once. PoCL 3 compiles all that follows a barrier twice if that may be skipped.
+#define EACH_STEP(i, start, stop, step) \
+    ONE_BY_ONE for (uint i = (start), more = 1; more; more = (i += (step)) < (stop))
+#define EACH_SQUARE(i, stop) EACH_STEP(i, 0, stop, SIDE)
+
+#define MAX_EXPONENT (REAL_BYTES == 8 ? 1024 : 128)
 
 // The words of `status`, each set if anything gives cause. kernels/leaves.py has the same order.
 enum { ENTERED_NONFINITE, LEFT_NONFINITE, WAIT_EXPIRED };
@@ -88,9 +97,12 @@ INLINE entry quotient(entry x, entry y) { return over(x, y); }
 #define ZERO from_real(0)
 #define ONE from_real(1)
 
+INLINE entry times(entry x, entry y) { return less(ZERO, -x, y); }
+INLINE real square_of(entry x) { return real_part(times(conjugate(x), x)); }
+
 // x / y from the reciprocal of y, which is quicker, with a step that mends the reciprocal's error.
 INLINE entry quotient_by(entry x, entry y, entry reciprocal) {
-    entry rough = less(ZERO, -x, reciprocal);
+    entry rough = times(x, reciprocal);
     return less(rough, -less(x, rough, y), reciprocal);
 }
 

@@ -51,7 +51,9 @@ def compare(s, call, *arrays, on_device=True):
         found, ours, our_warnings, our_sharing = outcome(call, *arrays)
     if on_device:
         assert calls_seen(acceleration) == 1
-        assert ran_on_devices(s)
+        assert "on BLAS" not in acceleration.summary()
+        assert "Devices ran 0" not in acceleration.summary()
+        assert "LAPACK ran it" not in acceleration.summary()
     assert type(found) is type(expected)
     assert our_sharing == their_sharing
     assert [x.category for x in our_warnings] == [x.category for x in their_warnings]
@@ -67,7 +69,7 @@ def compare(s, call, *arrays, on_device=True):
             assert_array_equal(x, y)
         elif not their_warnings:
             eps = np.finfo(y.dtype if y.ndim else "float32").eps  # SciPy widens a determinant
-            assert_allclose(x, y, rtol=0, atol=(1000 if y.ndim else 100) * eps * abs(y).max())
+            assert_allclose(x, y, rtol=0, atol=(1000 if y.ndim else 100) * eps * abs(y).max(initial=0))
     return found, our_warnings, their_warnings
 
 
@@ -78,6 +80,18 @@ def wrapper(name, a):
 def general(a):
     """It needs pivoting, and has a determinant that float32 can hold."""
     return np.array(np.roll(a, 3, axis=0) / a[0, 0], order="F" if a.flags["F"] else "C")
+
+
+def graded(a):
+    """Its eigenvalues are well apart, so that its vectors are well defined."""
+    return a[:20, :20] + np.diag(np.arange(20, dtype="float32") * 100)
+
+
+def unsigned(results):
+    """Each eigenvector or singular vector has a sign of its own."""
+    for each in results:
+        each[...] = abs(each)
+    return results
 
 
 PIVOTS = (np.arange(N, dtype="int32") + 5).clip(max=N - 1)
@@ -117,6 +131,30 @@ CALLS = {
     "trtrs": lambda a, b: wrapper("trtrs", a)(a / a[0, 0], b, 1, 2, unitdiag=1),
     "trsm": lambda a, b: wrapper("trsm", a)(2, a, b, lower=1, overwrite_b=1),
     "trsm on the right": lambda a, b: wrapper("trsm", a)(alpha=1.0, a=a, b=b.T, side=1, trans_a=2),
+    "numpy qr": lambda a, b: nl.qr(a[:, :40]),
+    "numpy qr, complete": lambda a, b: nl.qr(b, "complete"),
+    "numpy qr, r": lambda a, b: nl.qr(a[:40], mode="r"),
+    "numpy qr, raw": lambda a, b: nl.qr(b, "raw"),
+    "numpy eigh": lambda a, b: unsigned(nl.eigh(graded(a))),
+    "numpy eigvalsh": lambda a, b: nl.eigvalsh(np.triu(a[:70, :70]), "U"),
+    "numpy svd": lambda a, b: unsigned(nl.svd(graded(a))),
+    "numpy svd, hermitian": lambda a, b: unsigned(nl.svd(graded(a), hermitian=True)),
+    "numpy lstsq": lambda a, b: nl.lstsq(a[:, :20], b, rcond=None),
+    "numpy pinv": lambda a, b: nl.pinv(a[:20]),
+    "numpy matrix_rank": lambda a, b: nl.matrix_rank(np.tile(b, 3)),
+    "qr": lambda a, b: sl.qr(b),
+    "qr, economic": lambda a, b: sl.qr(a[:40], mode="economic"),
+    "qr, r": lambda a, b: sl.qr(b, mode="r"),
+    "eigh": lambda a, b: unsigned(sl.eigh(graded(a), lower=False)),
+    "eigh of a subset": lambda a, b: unsigned(sl.eigh(graded(a), subset_by_index=[3, 7])),
+    "eigh of a pair": lambda a, b: unsigned(sl.eigh(np.tril(graded(a)), np.tril(a[:20, :20]))),
+    "eigvalsh of a pair": lambda a, b: sl.eigvalsh(graded(a), np.triu(a[:20, :20]), lower=False),
+    "svd": lambda a, b: unsigned(sl.svd(graded(a)[:8], full_matrices=False)),
+    "svdvals": lambda a, b: sl.svdvals(b),
+    "lstsq": lambda a, b: sl.lstsq(a[:, :20], b[:, 0]),
+    "lstsq of a wide one": lambda a, b: sl.lstsq(a[:20], b[:20]),
+    "lstsq of a low rank": lambda a, b: sl.lstsq(np.tile(b, 2), a[:, 0], cond=1e-4),
+    "geqrf": lambda a, b: wrapper("geqrf", a)(a[:, :40], overwrite_a=1)[:2],
 }
 
 
@@ -172,6 +210,12 @@ def test_a_singular_matrix_gets_the_originals_error_or_info(s, call):
         lambda a: sl.solve(a, a, assume_a="unheard of"),
         lambda a: sl.solve(a + 1j, a, transposed=True),
         lambda a: sl.inv(np.tril(a)),
+        lambda a: sl.qr(a, pivoting=True),
+        lambda a: sl.eigh(a, -a),
+        lambda a: sl.eigh(a, subset_by_index=[5, N]),
+        lambda a: sl.eigh(a, subset_by_index=[5, 6], driver="evd"),
+        lambda a: sl.eigvalsh(a, subset_by_value=[40, 50]),
+        lambda a: sl.lstsq(a, a[0], lapack_driver="gelsy")[0],
         lambda a: sl.solve(a, a[:5]),
         lambda a: sl.cholesky(a, nonsense=1),
         lambda a: nl.solve(a),

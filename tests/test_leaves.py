@@ -85,7 +85,7 @@ def test_a_device_that_allows_only_small_groups_gets_them(device, monkeypatch):
 
 
 def test_the_self_check_finds_a_wrong_kernel(device, monkeypatch):
-    monkeypatch.setattr(Leaves, "subtract", lambda self, c, a, b: self.identity(c))
+    monkeypatch.setattr(Leaves, "subtract", lambda self, c, a, b: self.assign(c, None, shift=1))
     with forced(device) as s, pytest.warns(hetmm.DeviceWarning, match="failed their self-check"):
         linalg.inv(definite(9), scheduler=s)
 

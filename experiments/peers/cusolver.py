@@ -36,14 +36,15 @@ class Peer:
             self._pinned = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
         def delivered(place: int, result: Any) -> np.ndarray:
+            result = result.resolve_conj()
             lines = result if result.is_contiguous() else result.mT.contiguous()
             if place not in hosts:
                 hosts[place] = torch.zeros(lines.shape, dtype=lines.dtype)
-            self._download(lines.resolve_conj(), hosts[place])
+            self._download(lines, hosts[place])
             return hosts[place].numpy() if lines is result else hosts[place].numpy().T
 
         def function(*arrays: np.ndarray) -> Any:
-            result = getattr(torch.linalg, operation.name)(*map(self._uploaded, arrays))
+            result = operation.function_of(torch.linalg)(*map(self._uploaded, arrays))
             if isinstance(result, tuple):
                 return tuple(delivered(place, each) for place, each in enumerate(result))
             return delivered(0, result)

@@ -17,6 +17,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from experiments.peers import cusolver
 from experiments.records import RESULTS, Record, Row, markdown
 from hetmm import units
 from hetmm.host import blocks
-from hetmm.tuning.benchmark import Shape, let_blas_rest
+from hetmm.tuning.benchmark import Shape, gaussian, let_blas_rest
 from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
 from hetmm.tuning.operations import CheckedOperation
 from hetmm.tuning.output import format_engines
@@ -39,7 +40,7 @@ Prepared = tuple[CheckedOperation, Callable[..., Any]]
 
 
 def _numpys(given: CheckedOperation) -> Prepared:
-    return given, getattr(np.linalg, given.name)
+    return given, given.function_of(np.linalg)
 
 
 def _scipys_cholesky(given: CheckedOperation) -> Prepared:
@@ -65,6 +66,21 @@ def _of_kernel(given: CheckedOperation) -> Prepared:
     return _numpys(CheckedOperation(given.shape, (a,)))
 
 
+def _of_product(share: float, given: CheckedOperation) -> Prepared:
+    """The covariance of so many samples, as a share of the size."""
+    n = given.shape.n
+    samples = gaussian(max(1, round(share * n)), n, given.shape.dtype, seed=3)
+    a = hetmm.matmul(samples.T, samples) / len(samples)
+    return _numpys(CheckedOperation(given.shape, (a,)))
+
+
+def _of_clusters(given: CheckedOperation) -> Prepared:
+    """Eight eigenvalues, each repeated to within 1e-10."""
+    q, n = hetmm.linalg.qr(given.arguments[0])[0], given.shape.n
+    a = hetmm.matmul(q * (np.arange(n) % 8 + np.linspace(1, 1 + 1e-10, n)), q.T)
+    return _numpys(CheckedOperation(given.shape, (a,)))
+
+
 @dataclass(frozen=True)
 class Case:
     operation: str
@@ -76,10 +92,13 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     memory_share: float = 0.0
     """Of the matrix, as the `memory_limit`."""
+    rows: int = 0
+    """If it is not square."""
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, (self.operation, str(self.n), self.variant)))
+        size = f"{self.rows}x" * bool(self.rows) + str(self.n)
+        return "-".join(filter(None, (self.operation, size, self.variant)))
 
 
 def _cases() -> Iterator[Case]:
@@ -94,6 +113,18 @@ def _cases() -> Iterator[Case]:
     yield Case("cholesky", 8192, (LAPACK,), "cho_solve", prepare=_inverse_by_factor)
     yield Case("solve", 8192, (LAPACK,), "complex", "complex128")
     yield Case("inv", 16384, (PEER,))
+    yield from (Case("qr", 2048, (PEER,), rows=65536), Case("qr", 8192, (PEER,)))
+    yield Case("qr", 2048, (), "limited", memory_share=0.25, rows=65536)
+    for n in 1024, 4096, 8192:
+        yield Case("eigh", n, RIVALS)
+        if n > 1024:
+            yield Case("eigh", n, (LAPACK,), "covariance", prepare=partial(_of_product, 2))
+    yield Case("eigh", 8192, (LAPACK,), "low-rank", prepare=partial(_of_product, 1 / 64))
+    yield Case("eigh", 8192, (LAPACK,), "clustered", prepare=_of_clusters)
+    yield Case("eigh", 8192, (LAPACK,), "kernel", prepare=_of_kernel)
+    yield Case("eigh", 8192, (LAPACK,), "complex", "complex128")
+    yield from (Case("svd", 1024, RIVALS, rows=65536), Case("lstsq", 1024, (LAPACK,), rows=65536))
+    yield Case("svd", 4096, (PEER,))
 
 
 def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]:
@@ -101,8 +132,8 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
     peer = None if PEER in arguments.without else cusolver.find()
     with hetmm.Scheduler(**options) as usual:
         for case in cases:
-            n = math.ceil(case.n * arguments.scale)
-            if (key := Shape(n, n, n, case.dtype, operation=case.operation)) not in made:
+            m, n = (math.ceil(x * arguments.scale) for x in (case.rows or case.n, case.n))
+            if (key := Shape(m, n, n, case.dtype, operation=case.operation)) not in made:
                 made.clear()
                 made[key] = CheckedOperation.gaussian(key)
             operation, function = case.prepare(made[key])
@@ -111,7 +142,12 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
             scheduler = hetmm.Scheduler(**options | changes) if changes else usual
             scheduler.warm()
             with hetmm.accelerate(scheduler):
-                row = {"case": case.name, "n": n, "hetmm": _ours(operation, function, scheduler)}
+                row = {
+                    "case": case.name,
+                    "m": m,
+                    "n": n,
+                    "hetmm": _ours(operation, function, scheduler),
+                }
             if changes:
                 scheduler.close()
             if peer and PEER in case.rivals:

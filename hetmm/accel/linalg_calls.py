@@ -15,11 +15,14 @@ from typing import Any
 from hetmm.accel import dispatch, entrances, slots
 from hetmm.accel.gates import Gate, ObjectGate
 from hetmm.host.elf import Unrecognised
-from hetmm.linalg import as_numpy, as_scipy, as_wrappers
+from hetmm.linalg import as_numpy, as_scipy, as_scipy_orthogonal, as_wrappers
 from hetmm.linalg.arguments import Replacement
 from hetmm.runtime.factoring import is_under_way
 
-MODULES = {"numpy.linalg": as_numpy.REPLACEMENTS, "scipy.linalg": as_scipy.REPLACEMENTS}
+MODULES = {
+    "numpy.linalg": as_numpy.REPLACEMENTS,
+    "scipy.linalg": as_scipy.REPLACEMENTS | as_scipy_orthogonal.REPLACEMENTS,
+}
 
 _VERSIONS = {
     "numpy": ("NumPy", ("1.26.", "2.0.", "2.1.", "2.2.", "2.3.", "2.4.", "2.5.")),

@@ -6,11 +6,17 @@ The same algorithm runs on matrices that lie on a device and on those that lie o
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+Diagonals = tuple[float, float]
+"""The least and the greatest of an entry's column less its row."""
+
+EVERY = -math.inf, math.inf
 
 
 class Matrix(NamedTuple):
@@ -48,7 +54,7 @@ class Matrix(NamedTuple):
 class Place(Protocol):
     """Where matrices lie. It also holds LU's pivots: for each row, the row that it changed with.
 
-    The first three operations are leaves. Each returns False, with nothing done, if the caller must
+    The first four operations are leaves. Each returns False, with nothing done, if the caller must
     halve the piece instead.
     """
 
@@ -57,6 +63,9 @@ class Place(Protocol):
 
     def lu(self, a: Matrix) -> bool:
         """Factor these columns, which begin on the diagonal, and interchange whole rows."""
+
+    def qr(self, a: Matrix, r: Matrix, triangle: Matrix) -> bool:
+        """Do as `halving.qr` does, to a matrix that is not wide."""
 
     def solve(self, t: Matrix, b: Matrix, lower: bool, unit: bool) -> bool:
         """b becomes t⁻¹·b, for one triangle of t. A `unit` diagonal is not read."""
@@ -73,6 +82,52 @@ class Place(Protocol):
     def write(self, a: Matrix, values: np.ndarray) -> None:
         """The reverse of `read`."""
 
+    def assign(
+        self, c: Matrix, a: Matrix | None = None, factor: float = 1, diagonals: Diagonals = EVERY
+    ) -> None:
+        """c = factor·a, or zeros, on those diagonals. One row stands for all of them."""
+
+    def finish(self, a: Matrix) -> None:
+        """These rows of a whole matrix, and all above them, will not change again."""
+
+
+RUN = 32
+"""The columns that `reduce` takes."""
+
+
+class Reduction(enum.IntEnum):
+    """The rows of `reduce`'s work, as in reflectors.cl. RUN each of V, W and V again come first."""
+
+    DIAGONAL, BESIDE, N_DIAGONAL = range(3 * RUN, 3 * RUN + 3)
+    ROWS = 3 * RUN + 8
+
+
+class Merging(enum.IntEnum):
+    """The rows of the table that secular.cl works on. It names the others."""
+
+    ORIGINS, PLACES = 2, 5
+
+
+class DevicePlace(Place, Protocol):
+    """What eigenvectors need besides."""
+
+    def column_norms(self, a: Matrix) -> np.ndarray:
+        """The sums of the sizes of the entries."""
+
+    def read_diagonal(self, a: Matrix) -> np.ndarray: ...
+
+    def every_other_row(self, a: Matrix, first: int) -> Matrix:
+        """Of a view that begins in the corner of a matrix with no source."""
+
+    def reduce(self, a: Matrix, work: Matrix, stride: int) -> None:
+        """Find the reflectors that make the first RUN columns tridiagonal. See reflectors.cl."""
+
+    def find_roots(self, table: Matrix, count: int, reach: float) -> None:
+        """From the poles and weights. The last root is within `reach` of the last pole."""
+
+    def make_vectors(self, table: Matrix, count: int, u: Matrix, rotations: int) -> None:
+        """After `find_roots`. See secular.cl."""
+
 
 class Part(enum.IntEnum):
     """The entries of a matrix that count. No others are read. A lower triangle is transposed."""
@@ -88,7 +143,10 @@ class Operand(NamedTuple):
     source: np.ndarray | None
     """None stands for the identity."""
     target: np.ndarray | None = None
-    """It is the source itself, or overlaps no source. A diagonal is one column."""
+    """It is the source itself, or overlaps no source. A diagonal is one column.
+
+    On a device it may have fewer columns than the matrix, and gets the first.
+    """
     reads: Part = Part.ALL
     writes: Part = Part.ALL
     below: np.ndarray | int | None = None
@@ -97,6 +155,8 @@ class Operand(NamedTuple):
     """The entries of the source that are not read must be finite too."""
     by_columns: bool = False
     """Its columns are needed in order, and not its rows."""
+    changes: bool = False
+    """The steps write to it, though it has no target."""
 
 
 @dataclass(frozen=True)

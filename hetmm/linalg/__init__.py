@@ -22,12 +22,17 @@ from hetmm.scheduler import Scheduler, session_of
 __all__ = [
     "cho_solve",
     "cholesky",
+    "eigh",
+    "eigvalsh",
     "inv",
+    "lstsq",
     "lu_factor",
     "lu_solve",
+    "qr",
     "slogdet",
     "solve",
     "solve_triangular",
+    "svd",
 ]
 
 
@@ -59,6 +64,47 @@ def inv(a: Any, *, scheduler: Scheduler | None = None) -> Any:
 def slogdet(a: Any, *, scheduler: Scheduler | None = None) -> Any:
     """As `numpy.linalg.slogdet`: the determinant's sign, and the logarithm of its magnitude."""
     return _call(as_numpy.slogdet, _numpy.slogdet, scheduler, (a,), {})
+
+
+def qr(a: Any, mode: str = "reduced", *, scheduler: Scheduler | None = None) -> Any:
+    """As `numpy.linalg.qr`, and with its signs: orthonormal columns Q, and an upper triangle R."""
+    return _call(as_numpy.qr, _numpy.qr, scheduler, (a, mode), {})
+
+
+def lstsq(a: Any, b: Any, rcond: float | None = None, *, scheduler: Scheduler | None = None) -> Any:
+    """As `numpy.linalg.lstsq`: the x that brings a·x nearest to `b`, and what is known of it.
+
+    That is the squared residuals, the rank of `a` and its singular values.
+    """
+    return _call(as_numpy.lstsq, _numpy.lstsq, scheduler, (a, b, rcond), {})
+
+
+def eigh(a: Any, UPLO: str = "L", *, scheduler: Scheduler | None = None) -> Any:
+    """As `numpy.linalg.eigh`: the eigenvalues of a Hermitian matrix, and its eigenvectors.
+
+    A vector's sign, or its phase if it is complex, may differ from NumPy's.
+    """
+    return _call(as_numpy.eigh, _numpy.eigh, scheduler, (a, UPLO), {})
+
+
+def eigvalsh(a: Any, UPLO: str = "L", *, scheduler: Scheduler | None = None) -> Any:
+    """As `numpy.linalg.eigvalsh`: the eigenvalues of a Hermitian matrix, ascending."""
+    return _call(as_numpy.eigvalsh, _numpy.eigvalsh, scheduler, (a, UPLO), {})
+
+
+def svd(
+    a: Any,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    hermitian: bool = False,
+    *,
+    scheduler: Scheduler | None = None,
+) -> Any:
+    """As `numpy.linalg.svd`: U, the singular values, and Vᴴ.
+
+    The sign or phase that a column of U shares with its row of Vᴴ may differ from NumPy's.
+    """
+    return _call(as_numpy.svd, _numpy.svd, scheduler, (a, full_matrices, compute_uv, hermitian), {})
 
 
 def cho_solve(

@@ -93,7 +93,11 @@ def square(given: Any) -> ndarray | None:
 
 def system(matrix: Any, sides: Any) -> tuple[ndarray, ndarray] | None:
     """One square matrix, and a vector or a matrix with as many rows."""
-    if (a := square(matrix)) is None or (b := plain(sides)) is None:
+    return with_sides(square(matrix), sides)
+
+
+def with_sides(a: ndarray | None, sides: Any) -> tuple[ndarray, ndarray] | None:
+    if a is None or (b := plain(sides)) is None:
         return None
     return (a, b) if b.ndim <= 2 and b.shape[:1] == a.shape[:1] else None
 

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy import linalg
 
-from hetmm.linalg import arguments, lapack
+from hetmm.linalg import arguments, lapack, orthogonal
 from hetmm.linalg.arguments import replacement
-from hetmm.planning.factorizations import CHOLESKY, LU, SOLVE, Workload
+from hetmm.planning.factorizations import (
+    CHOLESKY,
+    EIGH,
+    EIGVALSH,
+    LSTSQ,
+    LU,
+    QR,
+    QR_FOR_R,
+    SOLVE,
+    SVD,
+    SVDVALS,
+    Workload,
+)
 from hetmm.runtime.factoring import Factoring, Request
 
 _IS_NUMPY_1 = np.__version__.startswith("1.")
-_SlogdetResult: Any = type(linalg.slogdet(np.ones((0, 0))))  # NumPy gives it no public name
+_RCOND = -1 if _IS_NUMPY_1 else None  # where the original warns if it is not given
+_SlogdetResult, _QRResult, _EighResult, _SVDResult = (  # NumPy gives these no public names
+    cast(Any, type(function(np.ones((0, 0)))))
+    for function in cast(Any, (linalg.slogdet, linalg.qr, linalg.eigh, linalg.svd))
+)
 _WIDEST_LOGARITHM = 1400  # its exponential is far out of range, and that of its half is not
 
 
@@ -79,6 +96,78 @@ def det(a: Any) -> Request | None:
     return None if (a := arguments.squares(a)) is None else _request(LU, run, a)
 
 
+@replacement(6)
+def qr(a: Any, mode: str = "reduced") -> Request | None:
+    def run(call: Factoring) -> Any:
+        if mode == "raw":
+            by_columns = a.flags.f_contiguous and not a.flags.c_contiguous
+            both = orthogonal.geqrf(call, a, _style(a)._replace(order="F" if by_columns else "C"))
+            return both and (both[0].T, both[1])
+        rows = len(a) if mode == "complete" else min(a.shape)
+        found = orthogonal.qr(call, a, rows * (mode != "r"), rows, _style(a))
+        return found and (found[1] if mode == "r" else _QRResult(*found))
+
+    if (a := arguments.matrix(a)) is None or mode not in ("reduced", "complete", "r", "raw"):
+        return None
+    return _request(QR_FOR_R if mode in ("r", "raw") else QR, run, a)
+
+
+def _eigh(vectors: bool, a: Any, UPLO: str = "L") -> Request | None:
+    def run(call: Factoring) -> Any:
+        found = orthogonal.eigh(call, a, UPLO in "Ll", range(len(a) * vectors), _style(a))
+        return found and (_EighResult(*found) if vectors else found[0])
+
+    if (a := arguments.square(a)) is None or UPLO not in ("L", "U", "l", "u"):
+        return None
+    return _request(EIGH if vectors else EIGVALSH, run, a)
+
+
+eigh = replacement(10)(functools.partial(_eigh, True))
+eigvalsh = replacement(6)(functools.partial(_eigh, False))
+
+
+@replacement(12)
+def svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Request | None:
+    def run(call: Factoring) -> Any:
+        if not hermitian:
+            found = orthogonal.svd(call, a, bool(compute_uv), bool(full_matrices), _style(a))
+            return found and (_SVDResult(*found) if compute_uv else found[1])
+        wanted = range(len(a) * bool(compute_uv))
+        if not (pair := orthogonal.eigh(call, a, True, wanted, _style(a))):
+            return None
+        order = np.argsort(abs(pair[0]))[::-1]
+        values = pair[0][order]
+        if not compute_uv:
+            return abs(values)
+        u = pair[1].take(order, axis=1)
+        return _SVDResult(u, abs(values), (u * np.copysign(1, values)).T.conj())
+
+    a = arguments.square(a) if hermitian else arguments.matrix(a)
+    operations = (EIGVALSH, EIGH) if hermitian else (SVDVALS, SVD)
+    return None if a is None else _request(operations[bool(compute_uv)], run, a)
+
+
+@replacement(8, sides=1)
+def lstsq(a: Any, b: Any, rcond: float | None = _RCOND) -> Request | None:
+    def run(call: Factoring) -> Any:
+        cutoff = np.finfo(float).eps * max(a.shape) if rcond is None else rcond
+        if not (found := orthogonal.lstsq(call, a, b.reshape(len(a), -1), cutoff)):
+            return None
+        (x, residuals, rank, values), (m, n), dtype = found, a.shape, _rounded(a, b)
+        x, real = x.reshape(n, *b.shape[1:]).astype(dtype), np.finfo(dtype).dtype
+        residuals = residuals if m > n == rank else residuals[:0]
+        return x, residuals.astype(real), np.int32(rank), values.astype(real)
+
+    if not (
+        (rcond is None or 0 < rcond < 1) and (pair := arguments.with_sides(arguments.matrix(a), b))
+    ):
+        return None
+    a, b = pair
+    return _request(LSTSQ, run, a, b.reshape(len(a), -1))
+
+
 def _sign_and_logarithm(call: Factoring, a: np.ndarray) -> tuple[Any, Any] | None:
     if (pivots := lapack.signed_pivots(call, a)) is None:
         return None
@@ -115,7 +204,12 @@ def _checked(found: tuple[np.ndarray, int] | None, message: str) -> np.ndarray |
 REPLACEMENTS = {
     "cholesky": cholesky,
     "det": det,
+    "eigh": eigh,
+    "eigvalsh": eigvalsh,
     "inv": inv,
+    "lstsq": lstsq,
+    "qr": qr,
     "slogdet": slogdet,
     "solve": solve,
+    "svd": svd,
 }

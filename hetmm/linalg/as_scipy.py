@@ -31,21 +31,21 @@ def _cholesky(
     """One that is not `clean` is `cho_factor`."""
 
     def run(call: Factoring) -> Any:
-        by_columns = _is_old() or (overwrite_a and a.flags.f_contiguous)
+        by_columns = is_old() or (overwrite_a and a.flags.f_contiguous)
         style = Style(overwrite_a, check_finite, "F" if by_columns else "C")
-        keeps = _is_old() or (overwrite_a and a.flags.forc and a.dtype == call.dtype)
+        keeps = is_old() or (overwrite_a and a.flags.forc and a.dtype == call.dtype)
         if not (found := lapack.potrf(call, a, lower, style, clean or not keeps)):
             return None
         c, info = found
-        if info and _is_old():
+        if info and is_old():
             raise LinAlgError(f"{info}-th leading minor of the array is not positive definite")
         if info:
             raise LinAlgError(f"Internal potrf return info = [{info}] for slices [0].")
-        return c if clean else (c, lower if _is_old() else np.array(lower))
+        return c if clean else (c, lower if is_old() else np.array(lower))
 
     if (a := arguments.square(a)) is None or not are_flags(lower, overwrite_a, check_finite):
         return None
-    return _request(CHOLESKY, run, a)
+    return request_for(CHOLESKY, run, a)
 
 
 cholesky = replacement(1)(functools.partial(_cholesky, True))
@@ -63,7 +63,7 @@ def cho_solve(
     if not (are_flags(lower, overwrite_b, check_finite) and (system := arguments.system(c, b))):
         return None
     c, b = system
-    return _request(TWO_TRIANGLES, run, c, b)
+    return request_for(TWO_TRIANGLES, run, c, b)
 
 
 @replacement(0, sides=1)
@@ -84,7 +84,7 @@ def solve_triangular(
     if not (trans in _TRANSPOSITIONS and are_flags(*flags) and (system := arguments.system(a, b))):
         return None
     a, b = system
-    return _request(TRIANGLE, run, a, b)
+    return request_for(TRIANGLE, run, a, b)
 
 
 @replacement(2)
@@ -96,7 +96,7 @@ def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> R
 
     if (a := arguments.matrix(a)) is None or not are_flags(overwrite_a, check_finite):
         return None
-    return _request(LU, run, a)
+    return request_for(LU, run, a)
 
 
 @replacement(0, sides=1)
@@ -115,7 +115,7 @@ def lu_solve(
     if not (known and isinstance(lu, np.ndarray) and (system := arguments.system(lu, b))):
         return None
     (lu, b), pivots = system, arguments.pivots(pivots, lu)
-    return None if pivots is None else _request(TWO_TRIANGLES, run, lu, b)
+    return None if pivots is None else request_for(TWO_TRIANGLES, run, lu, b)
 
 
 @replacement(2)
@@ -143,7 +143,7 @@ def lu(
     flags = permute_l, overwrite_a, check_finite, p_indices
     if (a := arguments.matrix(a)) is None or a.size == 1 or not are_flags(*flags):
         return None
-    return _request(LU, run, a)
+    return request_for(LU, run, a)
 
 
 @replacement(2)
@@ -157,7 +157,7 @@ def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Request
 
     if (a := arguments.square(a)) is None or not are_flags(overwrite_a, check_finite):
         return None
-    return _request(LU, run, a)
+    return request_for(LU, run, a)
 
 
 @replacement(2, sides=1)
@@ -179,11 +179,10 @@ def solve(
     if not (assume_a in _IS_DEFINITE and are_flags(*flags) and (system := arguments.system(a, b))):
         return None
     a, b = system
-    dtype = np.result_type(a, b)
-    if a.size == 1 or (transposed and dtype.kind == "c"):
+    dtype = common_type(a, b)
+    if a.size == 1 or (transposed and dtype.startswith("complex")):
         return None
-    name = dtype.name if dtype.kind in "fc" else "float64"
-    return Request(Workload(SOLVE, name, len(a), len(a), b.size // len(a)), run)
+    return Request(Workload(SOLVE, dtype, len(a), len(a), b.size // len(a)), run)
 
 
 @replacement(6)
@@ -202,7 +201,7 @@ def inv(
     known = assume_a in (None, "gen", "general", "pos")
     if (a := arguments.square(a)) is None or not are_flags(overwrite_a, check_finite, lower):
         return None
-    return _request(SOLVE, run, a, a) if known else None
+    return request_for(SOLVE, run, a, a) if known else None
 
 
 def _solution(
@@ -249,7 +248,7 @@ def _triangles(lu: np.ndarray, channel: Channel) -> tuple[np.ndarray, np.ndarray
     return l, u
 
 
-def _request(
+def request_for(
     operation: str, run: Callable[[Factoring], Any], a: np.ndarray, b: np.ndarray | None = None
 ) -> Request:
     from scipy.linalg.blas import find_best_blas_type
@@ -257,6 +256,11 @@ def _request(
     dtype = find_best_blas_type((a,) if b is None else (a, b))[1]
     sides = 0 if b is None else b.size // len(a)
     return Request(Workload(operation, dtype.name, len(a), a.shape[1], sides), run)
+
+
+def common_type(a: np.ndarray, b: np.ndarray) -> str:
+    """In which SciPy's compiled code works on two arrays."""
+    return dtype.name if (dtype := np.result_type(a, b)).kind in "fc" else "float64"
 
 
 def _compiled(given: np.ndarray, overwrite: bool, check_finite: bool) -> Style:
@@ -272,7 +276,7 @@ def _warn(message: str) -> None:
 
 
 @functools.cache
-def _is_old() -> bool:
+def is_old() -> bool:
     import scipy
 
     return np.lib.NumpyVersion(scipy.__version__) < "1.18.0rc1"

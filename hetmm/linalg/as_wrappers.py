@@ -6,15 +6,16 @@ Each reader is first given the routine's type. It takes only arrays that convert
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hetmm.linalg import arguments, lapack
+from hetmm.linalg import arguments, lapack, orthogonal
 from hetmm.linalg.arguments import Replacement, are_flags, is_one_of, replacement
 from hetmm.linalg.lapack import Style
-from hetmm.planning.factorizations import CHOLESKY, LU, TRIANGLE, TWO_TRIANGLES, Workload
+from hetmm.planning.factorizations import CHOLESKY, LU, QR_FOR_R, TRIANGLE, TWO_TRIANGLES, Workload
 from hetmm.runtime.factoring import Factoring, Request
 
 _DTYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
@@ -120,6 +121,19 @@ def trsm(
     return _request(TRIANGLE, dtype, run, a, b) if suits else None
 
 
+def geqrf(dtype: str, a: Any, lwork: int | None = None, overwrite_a: int = 0) -> Request | None:
+    def run(call: Factoring) -> Any:
+        work = np.zeros(3 * a.shape[1] if lwork is None else lwork, dtype)
+        work[0] = len(work)  # the size that LAPACK would like, and hetmm needs none
+        found = orthogonal.geqrf(call, a, Style(bool(overwrite_a)))
+        return found and (*found, work, 0)
+
+    if (a := arguments.matrix(a)) is None or not are_flags(overwrite_a):
+        return None
+    is_query = lwork is not None and operator.index(lwork) < a.shape[1]
+    return None if is_query else _request(QR_FOR_R, dtype, run, a)
+
+
 def _request(
     operation: str,
     dtype: str,
@@ -149,6 +163,7 @@ LAPACK = _in_each_type(
     (potrf, replacement(1)),
     (potrs, replacement(0, sides=1)),
     (potri, replacement(2)),
+    (geqrf, replacement(4)),
     (getrf, replacement(2)),
     (getrs, replacement(0, sides=2)),
     (trtrs, replacement(0, sides=1)),

@@ -50,6 +50,33 @@ def solve_triangular(t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> N
     solve_triangular(*last, lower, unit)
 
 
+def qr(a: Matrix, r: Matrix, triangle: Matrix) -> None:
+    """`a` becomes the reflectors V, and `r` and `triangle` get R and N. They begin as diagonal.
+
+    Q·R is the matrix, where Q = I + V·N⁻¹·Vᴴ. V has zeros above its diagonal.
+    """
+    place, wide = a.place, a.columns > a.rows
+    if not wide and place.qr(a, r, triangle):
+        return
+    h = a.rows if wide else half(a.columns)
+    v, first, beside = a.part(0, 0, -1, h), triangle.part(0, 0, h, h), r.part(0, h, h)
+    qr(v, r.part(0, 0, h, h), first)
+    reflect(v, first, a.part(0, h), beside, adjoint=True)
+    place.assign(beside, a.part(0, h, h))
+    if not wide:
+        place.assign(a.part(0, h, h))
+        qr(rest := a.part(h, h), r.part(h, h), triangle.part(h, h))
+        place.subtract(triangle.part(0, h, h), v.part(h, 0).H, rest)
+
+
+def reflect(v: Matrix, triangle: Matrix, c: Matrix, w: Matrix, adjoint: bool = False) -> None:
+    """c becomes Q·c, or Qᴴ·c. `w` is room for Vᴴ·c."""
+    c.place.assign(w)
+    c.place.subtract(w, v.H, c)
+    solve_triangular(triangle.H if adjoint else triangle, w, lower=adjoint)
+    c.place.subtract(c, v, w)
+
+
 def cholesky_solve(u: Matrix, b: Matrix) -> None:
     """b becomes (UᴴU)⁻¹·b."""
     solve_triangular(u.H, b, lower=True)

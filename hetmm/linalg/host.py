@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.engines.matrices import Matrix, Operand, Outcome, Part, Routine
+from hetmm.engines.matrices import EVERY, Diagonals, Matrix, Operand, Outcome, Part, Routine
 from hetmm.host import blocks
 from hetmm.host.copier import Channel
 from hetmm.linalg import halving
@@ -47,7 +47,7 @@ def run(call: Factoring, routine: Routine) -> Outcome:
 
 def _working(call: Factoring, operand: Operand) -> np.ndarray:
     source, target, dtype = operand.source, operand.target, call.dtype
-    if target is None and source is not None:
+    if target is None and source is not None and not operand.changes:
         return source
     if target is not None and target.dtype == dtype and operand.writes is not Part.DIAGONAL:
         return target
@@ -150,6 +150,20 @@ class _Host:
             _swap_rows(others, list(enumerate(pivots.tolist(), a.row)))
         return done
 
+    def qr(self, a: Matrix, r: Matrix, triangle: Matrix) -> bool:
+        arrays, n = [_array(x) for x in (a, r, triangle)], a.columns
+
+        def on_lapack() -> None:
+            both, taus, *_ = self._lapack("geqrf")(arrays[0], lwork=64 * n)
+            v = np.where(taus, np.tril(both, -1) + np.eye(*both.shape, dtype=both.dtype), 0)
+            arrays[0][...], arrays[1][...] = v, np.triu(both[:n])
+            arrays[2][...] = np.triu(-v.conj().T @ v, 1) + np.diag(-1 / np.where(taus, taus, -1))
+
+        squares = (Operand((n, n), None, x) for x in arrays[1:])
+        operands = Operand(arrays[0].shape, arrays[0], arrays[0], by_columns=True), *squares
+        routine = Routine(halving.qr, operands, self._dtype)
+        return self._piece(routine, n, 2 * n * n * a.rows - 2 * n**3 // 3, on_lapack)
+
     def solve(self, t: Matrix, b: Matrix, lower: bool, unit: bool) -> bool:
         triangle, array, n = _array(t), _array(b), t.rows
 
@@ -165,7 +179,7 @@ class _Host:
         part = Part.ABOVE if unit else Part.UPPER
         given = Operand((n, n), triangle.T if lower else triangle, reads=part)
         routine = Routine(steps, (given, Operand(array.shape, array, array)), self._dtype)
-        if b.columns > max(2 * n, _NARROWEST) and not self._call.residence(routine):
+        if b.columns > max(2 * n, _NARROWEST) and not self._call.residence(routine.operands):
             h = halving.half(b.columns)
             for columns in b.part(0, 0, -1, h), b.part(0, h):
                 halving.solve_triangular(t, columns, lower, unit)
@@ -180,7 +194,7 @@ class _Host:
         for top in range(0, c.rows, height):
             rows, left = min(height, c.rows - top), top * upper
             factors = _values(a.part(top, 0, rows)), _values(b.part(0, left))
-            self._call.subtract(_array(c.part(top, left, rows)), *factors)
+            self._call.multiply(_array(c.part(top, left, rows)), *factors, alpha=-1, beta=1)
 
     def interchange(self, b: Matrix, backward: bool = False) -> None:
         pairs = list(enumerate(self._pivots.tolist()))
@@ -192,19 +206,33 @@ class _Host:
     def write(self, a: Matrix, values: np.ndarray) -> None:
         _array(a)[...] = values
 
+    def assign(
+        self, c: Matrix, a: Matrix | None = None, factor: float = 1, diagonals: Diagonals = EVERY
+    ) -> None:
+        def fill(rows: slice) -> None:
+            target = _array(c)[rows]
+            values = factor * _values(a.part(rows.start, 0, len(target))) if a else 0
+            offsets = np.arange(c.columns) - np.arange(c.rows)[rows, np.newaxis]
+            np.copyto(target, values, where=(diagonals[0] <= offsets) & (offsets <= diagonals[1]))
+
+        blocks.in_threads(fill, blocks.bands_of(_array(c)))
+
+    def finish(self, a: Matrix) -> None:
+        pass
+
     def _piece(
         self, routine: Routine, order: int, flops: int, on_lapack: Callable[[], None]
     ) -> bool:
         """On a device or by LAPACK. False if it must be halved."""
         call, small = self._call, self._call.is_below_k0(flops // 2)
-        if not small and (plan := call.residence(routine)):
+        if not small and (plan := call.residence(routine.operands)):
             outcome = call.on_device(routine, plan)
         elif not (small or order <= _NARROWEST):
             return False
         elif importlib.util.find_spec("scipy"):
             with call.on_lapack(flops * (4 if self._dtype.kind == "c" else 1)):
                 on_lapack()
-            finite = np.isfinite(routine.operands[-1].source).all()  # type: ignore[arg-type]
+            finite = all(x.target is None or np.isfinite(x.target).all() for x in routine.operands)
             outcome = Outcome.DONE if finite else Outcome.DECLINED
         else:
             outcome = Outcome.DECLINED

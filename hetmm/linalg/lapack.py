@@ -41,12 +41,12 @@ def potrf(
 
     If `info` is not 0, the rows and columns before that one are factored, and the rest is `a`'s.
     """
-    c = _empty(call, a.shape, style)
+    c = empty(call, a.shape, style)
     for index in np.ndindex(a.shape[:-2]):
         source, target = (x[index].T if lower else x[index] for x in (a, c))
         parts, below = (Part.HERMITIAN, Part.UPPER), 0 if clean else source
         operand = Operand(source.shape, source, target, *parts, below, style.check_finite)
-        if (outcome := _run(call, halving.cholesky, operand)) is Outcome.DECLINED:
+        if (outcome := run(call, halving.cholesky, operand)) is Outcome.DECLINED:
             return None
         if info := _first(~(target.diagonal().real > 0)):
             call.copying(partial(_restore, operand, info - 1))
@@ -67,10 +67,10 @@ def potrs(
 
 def potri(call: Factoring, c: np.ndarray, lower: bool, style: Style) -> np.ndarray | None:
     """One triangle of the inverse, beside the other triangle of the factor."""
-    inverse, factor = _empty(call, c.shape, style), _triangle(c, lower, False, style)
+    inverse, factor = empty(call, c.shape, style), _triangle(c, lower, False, style)
     target = inverse.T if lower else inverse
     operand = Operand(c.shape, None, target, writes=Part.HERMITIAN, below=factor.source)
-    if c.diagonal().all() and _run(call, halving.cholesky_solve, factor, operand) is Outcome.DONE:
+    if c.diagonal().all() and run(call, halving.cholesky_solve, factor, operand) is Outcome.DONE:
         return delivered(call, inverse, c, style)
     return None
 
@@ -79,9 +79,9 @@ def getrf(
     call: Factoring, a: np.ndarray, style: Style
 ) -> tuple[np.ndarray, np.ndarray, int] | None:
     """The factors, the pivots and `info`."""
-    lu, pivots = _empty(call, a.shape, style), np.zeros(min(a.shape), np.int32)
+    lu, pivots = empty(call, a.shape, style), np.zeros(min(a.shape), np.int32)
     operand = Operand(a.shape, a, lu, by_columns=True)
-    if _run(call, halving.lu, operand, pivots=pivots) is not Outcome.DONE:
+    if run(call, halving.lu, operand, pivots=pivots) is not Outcome.DONE:
         return None
     return delivered(call, lu, a, style), pivots, _first(lu.diagonal() == 0)
 
@@ -129,11 +129,11 @@ def gesv(
 
     If `info` is not 0, a matrix is singular, and the solution is undefined.
     """
-    x = _empty(call, (a if b is None else b).shape, style)
+    x = empty(call, (a if b is None else b).shape, style)
     for index in np.ndindex(a.shape[:-2]):
         matrix, diagonal, pivots = _to_factor(call, a[index])
         sides = Operand(x.shape[-2:], None if b is None else b[index], x[index])
-        if (outcome := _run(call, halving.solve, matrix, sides, pivots=pivots)) is Outcome.DECLINED:
+        if (outcome := run(call, halving.solve, matrix, sides, pivots=pivots)) is Outcome.DECLINED:
             return None
         if info := _first(diagonal == 0):
             return x, info
@@ -171,10 +171,10 @@ def gesvx(
     if lower is not None:
         matrix = matrix._replace(reads=Part.HERMITIAN, checks_below=style.check_finite)
         matrix = matrix._replace(by_columns=False)
-    x, inverse_norms = _empty(call, (a if b is None else b).shape, style), list[float]()
+    x, inverse_norms = empty(call, (a if b is None else b).shape, style), list[float]()
     source, target = (y if y is None or y.ndim == 2 else y[:, np.newaxis] for y in (b, x))
     others = Operand((len(a), x.size // len(a)), source, target), Operand((len(a), 2), None)
-    outcome = _run(call, steps, matrix, *others, pivots=pivots if lower is None else None)
+    outcome = run(call, steps, matrix, *others, pivots=pivots if lower is None else None)
     if outcome is Outcome.DECLINED:
         return None
     if not (diagonal.all() if lower is None else (diagonal.real > 0).all()):
@@ -188,25 +188,31 @@ def signed_pivots(call: Factoring, a: np.ndarray) -> np.ndarray | None:
     signed = np.empty(a.shape[:-1], call.dtype)
     for index in np.ndindex(a.shape[:-2]):
         matrix, diagonal, pivots = _to_factor(call, a[index])
-        if _run(call, halving.lu, matrix, pivots=pivots) is not Outcome.DONE:
+        if run(call, halving.lu, matrix, pivots=pivots) is not Outcome.DONE:
             return None
         signed[index] = np.where(pivots == np.arange(len(pivots)), 1, -1) * diagonal
     return signed
 
 
-def _run(
+def run(
     call: Factoring,
     steps: Callable[..., None],
     *operands: Operand,
     pivots: np.ndarray | None = None,
+    halves: bool = True,
 ) -> Outcome:
-    """The sources stay whole, so after a fault it all begins again, on what is left."""
+    """On a device if it fits, or else by `halves` on the host.
+
+    The sources stay whole, so after a fault it all begins again, on the engines that are left.
+    """
     routine, outcome = Routine(steps, operands, call.dtype, pivots), Outcome.AGAIN
     while outcome is Outcome.AGAIN:
-        if plan := call.residence(routine):
+        if plan := call.residence(operands):
             outcome = call.on_device(routine, plan)
+        elif halves and call.is_worth_halving():
+            outcome = host.run(call, routine)
         else:
-            outcome = host.run(call, routine) if call.is_worth_halving() else Outcome.DECLINED
+            outcome = Outcome.DECLINED
     return outcome
 
 
@@ -219,9 +225,9 @@ def _solved(
     pivots: np.ndarray | None = None,
     transposed: bool = False,
 ) -> np.ndarray | None:
-    x = _empty(call, b.shape, style)
+    x = empty(call, b.shape, style)
     source, target = (y[:, np.newaxis] if b.ndim == 1 else y.T if transposed else y for y in (b, x))
-    outcome = _run(call, steps, matrix, Operand(source.shape, source, target), pivots=pivots)
+    outcome = run(call, steps, matrix, Operand(source.shape, source, target), pivots=pivots)
     return delivered(call, x, b, style) if outcome is Outcome.DONE else None
 
 
@@ -237,7 +243,7 @@ def _to_factor(call: Factoring, a: np.ndarray) -> tuple[Operand, np.ndarray, np.
     return operand, diagonal, np.zeros(len(a), np.int32)
 
 
-def _empty(call: Factoring, shape: tuple[int, ...], style: Style) -> np.ndarray:
+def empty(call: Factoring, shape: tuple[int, ...], style: Style) -> np.ndarray:
     dtype = style.rounded or call.dtype
     return call.empty(shape, dtype) if style.order == "C" else call.empty(shape[::-1], dtype).T
 

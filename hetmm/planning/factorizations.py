@@ -10,19 +10,46 @@ from hetmm.profiles.schema import rate_at
 
 CHOLESKY, LU, SOLVE = "cholesky", "lu", "solve"
 TRIANGLE, TWO_TRIANGLES = "solve_triangular", "solve with factors"
+QR, QR_FOR_R, LSTSQ = "qr", "qr without Q", "lstsq"
+EIGH, EIGVALSH, SVD, SVDVALS = "eigh", "eigvalsh", "svd", "svdvals"
 
-# First guesses, from an H100 beside 16 cores. For each operation: the part of a launch's time
-# that a column costs a device, and the seconds that a byte of the matrix costs the original,
-# which copies and transposes on one core.
+
+class _Costs(NamedTuple):
+    """Of an operation on a matrix whose longer side is l, and whose shorter is k."""
+
+    oblong: float
+    cube: float
+    sides: float
+    """Its real flops are oblong·l·k² + cube·k³, and sides·l·k for each column on the right."""
+
+    # The rest are first guesses, from an H100 beside 16 cores.
+    launches: float
+    """The part of a launch's time that each of k columns costs a device."""
+    byte_seconds: float
+    """What a byte of the matrix costs the original, which copies and transposes on one core."""
+    lapack_share: float = 0.5
+    """LAPACK's rate, as a share of a product's."""
+    reads: float = 0.0
+    """A device reads reads·k³ entries of its own memory, in products by a vector."""
+
+
 _COSTS = {
-    CHOLESKY: (0.025, 1e-9),
-    LU: (0.1, 0.5e-9),
-    SOLVE: (0.12, 1e-9),
-    TRIANGLE: (0.015, 0.1e-9),
-    TWO_TRIANGLES: (0.02, 0.2e-9),
+    CHOLESKY: _Costs(0, 1 / 3, 0, 0.025, 1e-9),
+    LU: _Costs(1, -1 / 3, 0, 0.1, 0.5e-9),
+    SOLVE: _Costs(0, 2 / 3, 2, 0.12, 1e-9),
+    TRIANGLE: _Costs(0, 0, 1, 0.015, 0.1e-9),
+    TWO_TRIANGLES: _Costs(0, 0, 2, 0.02, 0.2e-9),
+    QR: _Costs(4, -4 / 3, 0, 0.25, 3e-9, 0.1),
+    QR_FOR_R: _Costs(2, -2 / 3, 0, 0.2, 1.5e-9, 0.1),
+    EIGH: _Costs(0, 10 / 3, 0, 0.7, 1e-9, 0.12, 1 / 3),
+    EIGVALSH: _Costs(0, 4 / 3, 0, 0.6, 1e-9, 0.08, 1 / 3),
+    SVD: _Costs(6, 14, 0, 1.8, 2e-9, 0.15, 4 / 3),
+    SVDVALS: _Costs(2, 2 / 3, 0, 1.3, 1e-9, 0.06, 4 / 3),
+    LSTSQ: _Costs(2, 2, 4, 1.8, 1e-9, 0.06, 4 / 3),
 }
 _LAUNCHES_A_CALL = 30
-_SHARE_OF_RATE = 0.5  # of a product's
+_DEVICE_SHARE = 0.5  # of a product's rate
+_OWN_MEMORY = 40  # times as fast as data comes from the host
 _HALVED_ON_HOST = 4  # times as long as if it fitted
 
 
@@ -41,10 +68,9 @@ class Workload(NamedTuple):
     def flops_each(self) -> int:
         """The leading terms, in real operations."""
         operation, dtype, m, n, sides, _ = self
-        least = min(m, n)
-        factoring = {CHOLESKY: n**3 // 3, LU: m * n * least - least**3 // 3, SOLVE: 2 * n**3 // 3}
-        solving = n * n * sides * (1 if operation == TRIANGLE else 2)
-        return (factoring.get(operation, 0) + solving) * (4 if dtype.startswith("complex") else 1)
+        k, costs = min(m, n), _COSTS[operation]
+        flops = m * n * (costs.oblong * k + costs.sides * sides) + costs.cube * k**3
+        return round(flops) * (4 if dtype.startswith("complex") else 1)
 
     @property
     def flops(self) -> int:
@@ -64,17 +90,18 @@ class Workload(NamedTuple):
 
 def seconds(operation: str, plan: Plan) -> float:
     """A first guess at its time on the engines of a plan for the product of its `sizes`."""
-    problem, machine, (launches, byte_seconds) = plan.problem, plan.machine, _COSTS[operation]
+    problem, machine, costs = plan.problem, plan.machine, _COSTS[operation]
     order, host = min(problem.m, problem.k), machine.host
     matrix_bytes = problem.m * problem.k * problem.itemsize
     if plan.engines == (BLAS,):
         rates = host.float32_blas if problem.real_bytes == 4 else host.float64_blas
-        arithmetic = problem.flops / (_SHARE_OF_RATE * rate_at(rates, order))
-        return arithmetic + problem.count * matrix_bytes * byte_seconds
+        arithmetic = problem.flops / (costs.lapack_share * rate_at(rates, order))
+        return arithmetic + problem.count * matrix_bytes * costs.byte_seconds
     device = next(each for each in machine.accelerators if each.name in plan.engines)
     link, rate = device.profile.link, rate_at(device.kernels(problem)[0].rates, order / 2)
     crossing = min(link.upload_bytes_per_second, host.packing_bytes_per_second)
-    work = max(problem.flops / (_SHARE_OF_RATE * rate), problem.least_bytes / crossing)
+    work = max(problem.flops / (_DEVICE_SHARE * rate), problem.least_bytes / crossing)
+    work += costs.reads * order**3 * problem.itemsize / (_OWN_MEMORY * crossing)
     fits = matrix_bytes <= min(device.memory_bytes * 3 // 4, device.profile.max_buffer_bytes)
-    waiting = problem.count * (_LAUNCHES_A_CALL + launches * order) * link.launch_seconds
+    waiting = problem.count * (_LAUNCHES_A_CALL + costs.launches * order) * link.launch_seconds
     return waiting + work * (1 if fits else _HALVED_ON_HOST)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ BANDS_AT_ONCE = 2
 _EDGES = [16384 >> halvings for halvings in range(11)]  # in real numbers. No kernel goes deeper
 _LONGEST_LAUNCH_SECONDS = 0.125  # bounds how long a display, or Ctrl-C, waits
 _BANDS, _LEAST_BAND_LINES, _LEAST_BAND_BYTES = 32, 512, 4 << 20
+_SLICES_BYTES = 64 << 20  # for the products of the slices of a deep update
 _BAND_SHARE = 16  # of the memory that the matrices leave
 _ROUNDING_SHARE = 256  # of the memory, for the pool to round small buffers up
 
@@ -34,14 +37,14 @@ class Residence:
     matrix_bytes: tuple[int, ...]
     bands: int
     band_bytes: int
-    left_bytes: int
-    right_bytes: int
+    panel_bytes: int
+    """Of each of two."""
     scratch_bytes: int
 
     @property
     def total_bytes(self) -> int:
         """But for a few for each row."""
-        panels = self.left_bytes + self.right_bytes + self.scratch_bytes
+        panels = 2 * self.panel_bytes + self.scratch_bytes
         return sum(self.matrix_bytes) + self.bands * self.band_bytes + panels
 
     @property
@@ -60,6 +63,15 @@ def band_lines(lines: int, line_bytes: int) -> int:
     return min(lines, round_up(wanted, 128))
 
 
+@functools.lru_cache(256)
+def deepest(kernel: str, real_bytes: int, rows: int, panel_bytes: int) -> int:
+    """The greatest depth of a block of so many rows that fits a panel."""
+    row = KERNELS[kernel]
+    depths = range(0, panel_bytes, row.format.depth)
+    fitting = bisect_right(depths, panel_bytes, key=lambda x: row.panel_bytes(real_bytes, rows, x))
+    return depths[fitting - 1]
+
+
 def residence(
     device: Accelerator, kind: Problem, shapes: Sequence[tuple[int, int]], streams: bool
 ) -> Residence | None:
@@ -71,8 +83,8 @@ def residence(
         return None
     size, reals, profile = kind.itemsize, kind.reals, device.profile
     matrices = tuple(rows * pitch_of(columns) * size for rows, columns in shapes)
-    rows, columns = shapes[0][0], max(columns for _, columns in shapes)
-    pivoting_bytes = 16 * rows + 2048  # as much as kernels/leaves.py asks for
+    rows, columns = (max(sizes) for sizes in zip(*shapes, strict=True))
+    pivoting_bytes = 16 * rows + 4096  # as much as kernels/leaves.py asks for
     room = device.memory_bytes - device.memory_bytes // _ROUNDING_SHARE
     room -= sum(matrices) + pivoting_bytes
 
@@ -96,10 +108,10 @@ def residence(
         m, n, k = (min(x, edge // reals) for x in (rows, columns, depth))
         kernel = guarded if min(m, n, k) >= least else plain
         row, rate = KERNELS[kernel.name], _rate(kernel, edge)
-        left, right = (row.panel_bytes(size // reals, x, k * reals) for x in (m, n * reals))
-        buffers = left, right, row.scratch_bytes(m, n * reals)
+        panel = max(row.panel_bytes(size // reals, max(m, n * reals), k * reals), columns * size)
+        buffers = panel, max(row.scratch_bytes(m, n * reals), min(panel, _SLICES_BYTES))
         brief = edge <= 128 or 2 * m * n * k * reals**2 <= _LONGEST_LAUNCH_SECONDS * rate
-        if brief and sum(buffers) <= room and max(buffers) <= profile.max_buffer_bytes:
+        if brief and panel + sum(buffers) <= room and max(buffers) <= profile.max_buffer_bytes:
             first = device.name, device.memory_bytes, plain.name, kernel.name, least
             return Residence(*first, edge // reals, rate, matrices, bands, band, *buffers)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from math import inf
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hetmm.engines.matrices import Outcome, Part, Routine
+from hetmm.engines.matrices import Operand, Outcome, Part, Routine
 from hetmm.engines.precompiling import Compilation
 from hetmm.engines.protocol import MULTIPLY, Factorizer, Meter, Stopped
 from hetmm.errors import EngineFault, OutOfMemory
@@ -172,10 +172,9 @@ class Factoring:
         self._limits: dict[str, list[int]] = {}
         """For each device that has run out of memory, what it was allowed after each time."""
 
-    def residence(self, routine: Routine) -> Residence | None:
-        """On the fastest device that can hold it whole."""
-        shapes = [operand.shape for operand in routine.operands]
-        streams = routine.operands[0].writes is Part.UPPER
+    def residence(self, operands: Sequence[Operand]) -> Residence | None:
+        """On the fastest device that can hold them whole."""
+        shapes, streams = [x.shape for x in operands], operands[0].writes is Part.UPPER
         plans = (residence(device, self._kind, shapes, streams) for device in self._devices())
         return next(filter(None, plans), None)
 
@@ -201,8 +200,10 @@ class Factoring:
         meter.spent(MULTIPLY, start)
         meter.multiplied(flops)
 
-    def subtract(self, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
-        """c −= a·b on the host, as an ordinary product."""
+    def multiply(
+        self, c: np.ndarray, a: np.ndarray, b: np.ndarray, alpha: int = 1, beta: int = 0
+    ) -> None:
+        """c = alpha·a·b + beta·c on the host, as an ordinary product."""
         session, told = self._session, [0]
 
         def tell(done_flops: int, _total_flops: int) -> None:
@@ -210,12 +211,12 @@ class Factoring:
                 self._progress.advance(done_flops - told[0])
             told[0] = done_flops
 
-        def multiply(product: Product) -> None:
+        def run(product: Product) -> None:
             start, choice = perf_counter(), session.choose_product(product.problem)
             routed = product, choice, session.runner.prepared(product.problem, choice)
             session.runner.run([routed], self._recording, start, tell)
 
-        Call(a, b, c, (-1, 1), scratch_bytes=session.scratch_bytes).perform(multiply, "highest")
+        Call(a, b, c, (alpha, beta), scratch_bytes=session.scratch_bytes).perform(run, "highest")
 
     def copying(self, action: Callable[[Channel], _Result]) -> _Result:
         """Lend the copying threads to the action, and finish its copies."""

@@ -23,8 +23,8 @@ from hetmm.tuning.output import format_engines
 Row = dict[str, Any]
 """Figures, as they are written in JSON."""
 
-SIDES = 16
-"""The columns on the right of a `solve`."""
+WITH_SIDES, _SIDES = ("solve", "lstsq"), 16
+"""The operations that have a right-hand side, and its columns."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -67,8 +67,8 @@ class Shape:
     @property
     def workload(self) -> Workload:
         """Of an operation that is no product."""
-        zero, shapes = np.zeros((), self.dtype), [(self.m, self.n), (self.m, SIDES)]
-        given = [np.broadcast_to(zero, x) for x in shapes[: 1 + (self.operation == "solve")]]
+        zero, shapes = np.zeros((), self.dtype), [(self.m, self.n), (self.m, _SIDES)]
+        given = [np.broadcast_to(zero, x) for x in shapes[: 1 + (self.operation in WITH_SIDES)]]
         if not (request := as_numpy.REPLACEMENTS[self.operation].request(tuple(given), {})):
             raise ValueError(f"{self.operation} takes a square matrix, and not {self}")
         return request.workload

@@ -11,7 +11,7 @@ from typing import Any
 
 from hetmm.units import spelled_limit
 
-OPERATIONS = "matmul", "cholesky", "solve", "inv"
+OPERATIONS = "matmul", "cholesky", "solve", "inv", "qr", "lstsq", "eigh", "eigvalsh", "svd"
 
 
 def whole_number(text: str) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 import hetmm
 from hetmm.host import blocks
-from hetmm.tuning.benchmark import CheckedProduct, Row, Shape, gaussian, wide_product
+from hetmm.tuning.benchmark import WITH_SIDES, CheckedProduct, Row, Shape, gaussian, wide_product
 from hetmm.tuning.output import format_engines
 
 _PROBES = 4
@@ -32,10 +32,11 @@ class CheckedOperation:
     @classmethod
     def gaussian(cls, shape: Shape) -> CheckedOperation:
         workload, a = shape.workload, gaussian(shape.m, shape.n, shape.dtype, seed=1)
-        if shape.operation == "cholesky":
+        if shape.operation in ("cholesky", "eigh", "eigvalsh"):
             blocks.mirror(a, conjugated=a.dtype.kind == "c")
+        if shape.operation == "cholesky":
             np.fill_diagonal(a, 4 * math.sqrt(len(a)) + 8)
-        if shape.operation == "solve":
+        if shape.operation in WITH_SIDES:
             return cls(shape, (a, gaussian(len(a), workload.sides, shape.dtype, seed=2)))
         return cls(shape, (a,))
 
@@ -61,12 +62,17 @@ class CheckedOperation:
         teraflops = self.shape.flops / seconds / 1e12
         return {"seconds": seconds, "teraflops": teraflops, "error": error, "runs": runs[:_REPEATS]}
 
+    def function_of(self, linalg: Any) -> Callable[..., Any]:
+        """From NumPy's module of that name, or one like it. An SVD is thin."""
+        function = getattr(linalg, self.name)
+        return partial(function, full_matrices=False) if self.name == "svd" else function
+
     def score_numpy(self) -> Row:
-        return self.score(getattr(np.linalg, self.name), warm_up=False)
+        return self.score(self.function_of(np.linalg), warm_up=False)
 
     def score_on(self, scheduler: hetmm.Scheduler) -> Row:
         """With the engines that ran. Raises DeviceError for a wrong answer."""
-        score = self.score(partial(getattr(hetmm.linalg, self.name), scheduler=scheduler))
+        score = self.score(partial(self.function_of(hetmm.linalg), scheduler=scheduler))
         engines = format_engines(scheduler.report)
         if not score["error"] <= self.tolerance:
             raise hetmm.DeviceError(
@@ -80,9 +86,23 @@ class CheckedOperation:
         a = self.arguments[0]
         probes = np.random.default_rng(0).standard_normal((_PROBES, len(a)))
         of_a = wide_product(probes, a)
-        if self.name == "cholesky":
-            found = wide_product(wide_product(probes, answer).conj(), answer.T).conj()
-            return _size(found - of_a) / _size(of_a)
+        match self.name:
+            case "cholesky":
+                return _misfit(probes, of_a, answer, None, answer.T, conjugated=True)
+            case "qr" | "svd":
+                left, *middle, right = answer
+                misfit = _misfit(probes, of_a, left, next(iter(middle), None), right)
+                return max(misfit, _skew(left), *(_skew(right.T) for _ in middle))
+            case "eigh":
+                values, vectors = answer
+                return max(_misfit(probes, of_a, vectors, values, vectors.T, True), _skew(vectors))
+            case "eigvalsh":  # their squares sum as the entries' do
+                squares = blocks.sum_of_bands(lambda x: np.square(abs(a[x]), dtype=float).sum(), a)
+                return abs(np.square(answer, dtype=float).sum() / squares - 1)
+            case "lstsq":  # the residual is orthogonal to the columns
+                sides = self.arguments[1].T
+                residuals = sides - wide_product(answer[0].T, a.T)
+                return _size(wide_product(residuals.conj(), a)) / _size(wide_product(sides, a))
         wanted = wide_product(probes, self.arguments[1]) if self.name == "solve" else probes
         scale = _size(of_a) * _size(wide_product(probes, answer)) / math.sqrt(probes.size)
         return _size(wide_product(of_a, answer) - wanted) / scale
@@ -90,6 +110,26 @@ class CheckedOperation:
 
 def checked(shape: Shape) -> CheckedProduct | CheckedOperation:
     return (CheckedProduct if shape.operation == "matmul" else CheckedOperation).gaussian(shape)
+
+
+def _misfit(
+    probes: np.ndarray,
+    wanted: np.ndarray,
+    left: np.ndarray,
+    diagonal: np.ndarray | None,
+    right: np.ndarray,
+    conjugated: bool = False,
+) -> float:
+    """Of `probes` times two or three factors, of which the last may be taken `conjugated`."""
+    half = wide_product(probes, left) * (1 if diagonal is None else diagonal)
+    found = wide_product(half.conj(), right).conj() if conjugated else wide_product(half, right)
+    return _size(found - wanted) / _size(wanted)
+
+
+def _skew(columns: np.ndarray) -> float:
+    """How far they are from orthonormal."""
+    probes = np.random.default_rng(0).standard_normal((_PROBES, columns.shape[1]))
+    return _misfit(probes, probes, columns.T, None, columns, conjugated=True)
 
 
 def _size(thin: np.ndarray) -> float:

@@ -6,13 +6,15 @@ the thread moves bands along, so that they cross while the device works.
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyopencl as cl
 
-from hetmm.engines.matrices import Matrix, Outcome, Part, Routine
+from hetmm.engines.matrices import EVERY, Diagonals, Matrix, Outcome, Part, Routine
 from hetmm.engines.opencl.bands import Bands, Stored
 from hetmm.engines.opencl.commands import Commands
 from hetmm.engines.opencl.kernels import leaves
@@ -25,11 +27,13 @@ from hetmm.engines.opencl.methods import Toolkit
 from hetmm.engines.opencl.transfers import Transfers
 from hetmm.engines.opencl.waiting import Idling
 from hetmm.engines.protocol import MULTIPLY, PREPARE
-from hetmm.planning.residence import Residence
-from hetmm.profiles.kernels import LEAVES
+from hetmm.planning.residence import Residence, deepest
+from hetmm.profiles.kernels import LEAVES, round_up
 
 _TRIANGLE = 128  # the rows of a leaf of Cholesky, or of a triangular solve
 _THIN = 64  # an update of so few columns would leave most of a multiply kernel's patch idle
+_PATCH = 128  # about the edge of that
+_DEEP, _LEAST_SLICE = 3, 256  # an update whose k is so many times its edges is cut into slices
 
 # These bound how long the device stays busy with a call that was cancelled.
 _COMMANDS_AHEAD, _SECONDS_AHEAD = 384, 0.25
@@ -37,8 +41,8 @@ _COMMANDS_AHEAD, _SECONDS_AHEAD = 384, 0.25
 
 def buffers_for(routine: Routine, plan: Residence) -> list[tuple[str, int, int]]:
     """The role, size and number of those that `Resident` takes, in its order."""
-    sizes = [plan.left_bytes, plan.right_bytes, max(plan.scratch_bytes, 16)]
-    sizes += [*Notes.sizes_bytes(routine.operands[0].shape[0]), *plan.matrix_bytes]
+    sizes = [plan.panel_bytes, plan.panel_bytes, plan.scratch_bytes]
+    sizes += [*Notes.sizes_bytes(max(x.shape[0] for x in routine.operands)), *plan.matrix_bytes]
     return [("band", plan.band_bytes, plan.bands), *(("scratch", x, 1) for x in sizes)]
 
 
@@ -83,7 +87,7 @@ class Resident:
         for matrix in matrices:
             if matrix.store.operand.source is None:
                 matrix.store.awaited = max(matrix.rows, matrix.columns)
-                self._launch([self._leaves.identity(self._view(matrix))])
+                self._launch([self._leaves.assign(self._view(matrix), None, shift=1)])
 
         start = time.perf_counter()
         routine.steps(*matrices)
@@ -133,6 +137,13 @@ class Resident:
         self._launch(launches, LEAVES, a.columns**2 * a.rows - a.columns**3 // 3)
         return True
 
+    def qr(self, a: Matrix, r: Matrix, triangle: Matrix) -> bool:
+        if (n := a.columns) > self._leaves.side:
+            return False
+        launches = self._leaves.qr(self._view(a), self._view(r), self._view(triangle), self._notes)
+        self._launch(launches, LEAVES, 2 * n * n * a.rows - 2 * n**3 // 3)
+        return True
+
     def solve(self, t: Matrix, b: Matrix, lower: bool, unit: bool) -> bool:
         if t.rows > _TRIANGLE:
             return False
@@ -146,51 +157,123 @@ class Resident:
         )
 
     def read(self, a: Matrix) -> np.ndarray:
-        values = np.empty((a.rows, a.columns), self._leaves.dtype)
-        for part, rows in self._in_panels(a, values):
-            self._launch([self._moving(part, inward=False)])
-            self._drain()
-            cl.enqueue_copy(self._queue, rows, self._left)
-        return values
+        return self._read(self._view(a))
+
+    def read_diagonal(self, a: Matrix) -> np.ndarray:
+        return self._read(self._view(a).diagonal())[:, 0]
 
     def write(self, a: Matrix, values: np.ndarray) -> None:
-        for part, rows in self._in_panels(a, np.ascontiguousarray(values, self._leaves.dtype)):
+        values = np.ascontiguousarray(values, self._leaves.dtype)
+        for launch, rows in self._moves(self._view(a), values, inward=True):
             self._drain()
             cl.enqueue_copy(self._queue, self._left, rows)
-            self._launch([self._moving(part, inward=True)])
+            self._launch([launch])
+
+    def assign(
+        self, c: Matrix, a: Matrix | None = None, factor: float = 1, diagonals: Diagonals = EVERY
+    ) -> None:
+        source = a and self._view(a)
+        if source and source.rows < c.rows:
+            source = source._replace(rows=c.rows, down=0)
+        self._launch([self._leaves.assign(self._view(c), source, factor, diagonals)])
+
+    def finish(self, a: Matrix) -> None:
+        self._queue.flush()
+        self._bands.finished(a.store, a.row + a.rows, self._last)
+
+    def column_norms(self, a: Matrix) -> np.ndarray:
+        norms = np.empty(a.columns, np.finfo(self._leaves.dtype).dtype)
+        self._launch([self._leaves.column_norms(self._view(a), self._left)])
+        self._drain()
+        cl.enqueue_copy(self._queue, norms, self._left)
+        return norms
+
+    def every_other_row(self, a: Matrix, first: int) -> Matrix:
+        store = dataclasses.replace(a.store, pitch=2 * a.store.pitch)
+        return Matrix(self, store, a.rows // 2, a.columns, 0, first * a.store.pitch)
+
+    def reduce(self, a: Matrix, work: Matrix, stride: int) -> None:
+        launches = self._leaves.reduce(self._view(a), self._view(work), stride)
+        self._launch(launches, LEAVES, len(launches) * a.rows**2 // stride)
+
+    def find_roots(self, table: Matrix, count: int, reach: float) -> None:
+        self._launch(self._leaves.find_roots(self._view(table), count, reach), LEAVES)
+
+    def make_vectors(self, table: Matrix, count: int, u: Matrix, rotations: int) -> None:
+        launch = self._leaves.make_vectors(self._view(table), count, self._view(u), rotations)
+        self._launch([launch], LEAVES)
 
     def subtract(self, c: Matrix, a: Matrix, b: Matrix, upper: bool = False) -> None:
-        plan, m, n, k = self._plan, c.rows, c.columns, a.columns
+        m, n = c.rows, c.columns
+        while a.columns > _DEEP * max(m, n, _LEAST_SLICE) and (done := self._in_slices(c, a, b)):
+            a, b = a.part(0, done), b.part(done, 0)
+        if not (k := a.columns):
+            return
         if n <= _THIN or m * n * k <= self._leaves.brief_terms:
             launch = self._leaves.subtract(self._view(c), self._view(a), self._view(b))
             self._launch([launch], LEAVES, k * m * (2 * n - m * upper))
             return
-        edge, reals = plan.edge, 1 + self._paired
-        for l in range(0, k, edge):
-            for j in range(0, n, edge):
-                depth, width = min(edge, k - l), min(edge, n - j)
-                large = min(m, width, depth) >= plan.least_guarded
-                kernel = self._kernels.guarded if large else self._kernels.plain
-                right = self._panel(kernel, b.part(l, j, depth, width).T, of_b=True)
-                for i in range(0, min(m, j + 1) if upper else m, edge):
-                    height, crossed = min(edge, m - i), upper and i == j
-                    left = self._panel(kernel, a.part(i, l, height, depth), of_b=False)
-                    buffer, origin, pitch, *_ = self._view(c.part(i, j, height, width))
-                    target = Target(buffer, True, crossed * reals, self._scratch)
-                    target = target._replace(origin=origin * reals, pitch=pitch * reals)
-                    flops = depth * height * (2 * width - height * crossed)
-                    self._launch(kernel.multiply(left, right, target), kernel.name, flops)
+        edge, reals = self._plan.edge, 1 + self._paired
+        large = min(m, n, k, edge) >= self._plan.least_guarded
+        kernel = self._kernels.guarded if large else self._kernels.plain
+        step = min(edge, self._deepest(kernel, min(m, edge), min(n, edge)))
+        for l, j in itertools.product(range(0, k, step), range(0, n, edge)):
+            depth, width = min(step, k - l), min(edge, n - j)
+            right = self._panel(kernel, b.part(l, j, depth, width).T, of_b=True)
+            for i in range(0, min(m, j + 1) if upper else m, edge):
+                height, crossed = min(edge, m - i), upper and i == j
+                left = self._panel(kernel, a.part(i, l, height, depth), of_b=False)
+                buffer, origin, pitch, *_ = self._view(c.part(i, j, height, width))
+                target = Target(buffer, True, crossed * reals, self._scratch)
+                target = target._replace(origin=origin * reals, pitch=pitch * reals)
+                flops = depth * height * (2 * width - height * crossed)
+                self._launch(kernel.multiply(left, right, target), kernel.name, flops)
 
-    def _in_panels(self, a: Matrix, values: np.ndarray) -> Iterator[tuple[Matrix, np.ndarray]]:
-        """As many rows at a time as the left panel's buffer holds. Between updates it is free."""
-        step = self._left.size // values[0].nbytes
-        for top in range(0, a.rows, step):
-            yield a.part(top, 0, min(step, a.rows - top)), values[top : top + step]
+    def _in_slices(self, c: Matrix, a: Matrix, b: Matrix) -> int:
+        """A small c would leave most of the device idle. So slices of a long k are multiplied as a
+        stack, and then summed. Returns how many of the first terms that took, which may be none."""
+        kernel, m, n, k = self._kernels.plain, c.rows, c.columns, a.columns
+        patches, tile_bytes = -(-m // _PATCH) * -(-n // _PATCH), m * n * self._leaves.dtype.itemsize
+        count = min(2 * self._leaves.units // patches, self._scratch.size // tile_bytes)
+        k = min(k, self._deepest(kernel, m, n), count * self._plan.edge)
+        depth = round_up(-(-k // max(count, 1)), _LEAST_SLICE)
+        if not depth or (count := k // depth) < 2:
+            return 0
+        right = self._panel(kernel, b.part(0, 0, count * depth).T, True, count)
+        left = self._panel(kernel, a.part(0, 0, -1, count * depth), False, count)
+        launches = kernel.multiply(left, right, Target(self._scratch))
+        launches.append(self._leaves.gather(self._view(c), self._scratch, count))
+        self._launch(launches, kernel.name, 2 * m * n * count * depth)
+        return count * depth
 
-    def _moving(self, a: Matrix, inward: bool) -> Launch:
-        """The steps made these numbers, so inf or NaN among them says nothing of the operands."""
-        notes = self._notes._replace(status=self._scratch)
-        return self._leaves.move(self._view(a), inward, self._left, (True, False, Part.ALL), notes)
+    def _deepest(self, kernel: Kernel, m: int, n: int) -> int:
+        """The most terms for which the panels have room."""
+        reals, size_bytes = 1 + self._paired, self._plan.panel_bytes
+        return deepest(kernel.name, kernel.real.itemsize, max(m, n * reals), size_bytes) // reals
+
+    def _read(self, view: View) -> np.ndarray:
+        values = np.empty((view.rows, view.columns), self._leaves.dtype)
+        for launch, rows in self._moves(view, values, inward=False):
+            self._launch([launch])
+            self._drain()
+            cl.enqueue_copy(self._queue, rows, self._left)
+        return values
+
+    def _moves(
+        self, view: View, values: np.ndarray, inward: bool
+    ) -> Iterator[tuple[Launch, np.ndarray]]:
+        """Some rows at a time, through the left panel's buffer, which is free between updates.
+
+        The steps made these numbers, so inf or NaN among them says nothing of the operands.
+        """
+        step, notes = (
+            self._left.size // values[0].nbytes,
+            self._notes._replace(status=self._scratch),
+        )
+        for top in range(0, view.rows, step):
+            rows = values[top : top + step]
+            part = view._replace(origin=view.origin + top * view.down, rows=len(rows))
+            yield self._leaves.move(part, inward, self._left, (True, False, Part.ALL), notes), rows
 
     def _drain(self) -> None:
         """Wait for all the arithmetic so far."""
@@ -199,7 +282,7 @@ class Resident:
         while commands.checked < arithmetic:
             self._wait()
 
-    def _panel(self, kernel: Kernel, block: Matrix, of_b: bool) -> Panel:
+    def _panel(self, kernel: Kernel, block: Matrix, of_b: bool, slices: int = 1) -> Panel:
         """A left one is negated. upload.cl shows how a complex product is made of real ones."""
         buffer, origin, *_ = self._view(block)
         paired, reals = self._paired, 1 + self._paired
@@ -207,8 +290,13 @@ class Resident:
             signs, row_reals = (0b100 if block.conjugated else 0b010) * paired, reals
         else:
             signs, row_reals = 0b01 if block.conjugated else 0b11, 1
-        shape = block.rows * row_reals, block.columns * reals, not block.transposed, row_reals
-        layout = Layout(1, *shape, 0, origin * reals, block.store.pitch * reals, paired, signs)
+        shape = (
+            block.rows * row_reals,
+            block.columns // slices * reals,
+            not block.transposed,
+            row_reals,
+        )
+        layout = Layout(slices, *shape, 0, origin * reals, block.store.pitch * reals, paired, signs)
         panel = Panel(self._right if of_b else self._left, layout)
         self._launch(kernel.prepare(buffer, panel))
         return panel

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 import pyopencl as cl
 
+from hetmm.engines.matrices import RUN, Merging, Reduction
 from hetmm.engines.opencl.commands import faults
 from hetmm.engines.opencl.kernels import trials
 from hetmm.engines.opencl.kernels.leaves import GROUP_SIZES, Leaves, Notes, View
 from hetmm.errors import EngineFault
 
 _ORDER, _HEIGHT, _WIDTH = 37, 263, 3  # more than a square, and more than a work-group
+_SMALL = 5
 _TOLERANCE = 200
 """In eps, on entries of about 1."""
 
@@ -59,7 +61,9 @@ def self_check(queue: cl.CommandQueue, leaves: Leaves) -> None:
 
     square = tall.conj().T @ tall / _HEIGHT
     u, inverse, rest = entered(np.triu(square)), new(_ORDER, _ORDER), new(_ORDER, _ORDER)
-    trials.run(queue, [leaves.cholesky(u), leaves.identity(inverse), leaves.identity(rest)])
+    trials.run(
+        queue, [leaves.cholesky(u), *(leaves.assign(x, None, shift=1) for x in (inverse, rest))]
+    )
     trials.run(queue, [leaves.substitute(u, inverse, False, False)])
     trials.run(queue, [leaves.subtract(rest, u, inverse)])
     factor = left(u)
@@ -67,6 +71,26 @@ def self_check(queue: cl.CommandQueue, leaves: Leaves) -> None:
     require("triangles", left(rest))
 
     tall, together = tall[:, :_WIDTH], leaves.groups_together
+    r, triangle, norms = new(_WIDTH, _WIDTH), new(_WIDTH, _WIDTH), new(1, _WIDTH)
+    trials.run(queue, leaves.qr(entered(tall / _HEIGHT**0.5), r, triangle, notes))
+    require("QR", left(r).conj().T @ left(r) - square[:_WIDTH, :_WIDTH])
+    trials.run(queue, [leaves.column_norms(r, norms.buffer), leaves.gather(triangle, r.buffer, 1)])
+
+    small, work = square[:_SMALL, :_SMALL], new(Reduction.ROWS, _SMALL + 2 * RUN)
+    trials.run(queue, leaves.reduce(entered(small), work, 1))
+    diagonal, beside = left(work)[Reduction.DIAGONAL :][:2, :_SMALL].real
+    tridiagonal = np.diag(diagonal) + np.diag(beside[:-1], 1) + np.diag(beside[:-1], -1)
+    require("reflectors", np.trace(tridiagonal @ tridiagonal) - np.trace(small @ small))
+
+    cells, u = np.zeros((Merging.PLACES + 2, _SMALL)), new(_SMALL, _SMALL)
+    cells[:], cells[1] = np.arange(_SMALL), _SMALL**-0.5
+    table = entered(cells)
+    trials.run(
+        queue, [*leaves.find_roots(table, _SMALL, 2), leaves.make_vectors(table, _SMALL, u, 0)]
+    )
+    values, vectors = left(table)[Merging.ORIGINS :][:2].sum(axis=0), left(u)
+    require("eigenvectors", vectors * values @ vectors.T - np.diag(cells[0]) - 1 / _SMALL)
+
     for groups in sorted({0, min(together, 2)}):  # each form of the leaf
         leaves.groups_together = groups
         a, permuted = entered(tall), entered(tall)

@@ -1,4 +1,4 @@
-"""The launches of leaves.cl and pivots.cl, which work on a matrix that stays on a device."""
+"""The launches of leaves.cl and its parts, which work on a matrix that stays on a device."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from hetmm.engines.matrices import EVERY, RUN, Diagonals
 from hetmm.engines.opencl.kernels.multiply import capability
 from hetmm.engines.opencl.kernels.programs import EntryPoint, Launch, load_program
 
@@ -22,7 +23,10 @@ PATIENCE = 200_000
 
 _VIEW = None, np.uint64, np.int32, np.int32, np.uint32, np.uint32, np.uint32
 _BAND = *_VIEW, None, np.uint32, np.uint32, np.uint32, None
-_POSTS_BYTES = 2 * 8 * (3 + 64)  # of each group
+_POSTS_BYTES = 2 * 8 * (3 + 64)  # of each group, in LU. QR needs less, for one more group
+_MOST_REFLECTING = 256  # work-groups, since each reads the posts of them all
+_LINES = 4  # as in reflectors.cl
+_FAR = 2**30  # beyond any diagonal
 
 
 class View(NamedTuple):
@@ -35,6 +39,10 @@ class View(NamedTuple):
     rows: int
     columns: int
     conjugated: bool = False
+
+    def diagonal(self) -> View:
+        """As one column."""
+        return self._replace(down=self.down + self.across, columns=1)
 
     def backwards(self, columns_too: bool) -> View:
         """With its rows in reverse order."""
@@ -57,7 +65,7 @@ class Notes(NamedTuple):
     def sizes_bytes(rows: int) -> list[int]:
         """For a matrix of so many rows."""
         least, most = (-(-rows // size) for size in GROUP_SIZES)
-        return [4 * len(STATUS_WORDS), 4 * rows, 4 * rows, 32 * most, _POSTS_BYTES * least]
+        return [4 * len(STATUS_WORDS), 4 * rows, 4 * rows, 32 * most, _POSTS_BYTES * (least + 1)]
 
 
 def macros_for(dtype: np.dtype, group_size: int, capability: int, on_cpu: bool) -> dict[str, int]:
@@ -89,16 +97,26 @@ class Leaves:
         self.groups_together = device.max_compute_units if level and group_size == 256 else 0
         """How many work-groups may wait for one another. Only NVIDIA's are known to run at once."""
         self.patience = PATIENCE
-        self.brief_terms = device.max_compute_units << 20
+        self.units = device.max_compute_units
+        self.brief_terms = self.units << 20
         """`subtract` does so many in less time than a multiply kernel's three launches take."""
-        word = np.uint32
+        word, real = np.uint32, np.finfo(dtype).dtype.type
         self._bands = {True: entry("enter", *_BAND), False: entry("leave", *_BAND)}
-        self._identity, self._cholesky = entry("identity", *_VIEW), entry("cholesky", *_VIEW)
+        self._assign = entry("assign", *_VIEW * 2, real, real, np.int32, np.int32)
+        self._gather = entry("gather", *_VIEW, None, word)
+        self._column_norms = entry("column_norms", *_VIEW, None)
+        self._cholesky = entry("cholesky", *_VIEW)
         self._subtract = entry("subtract", *_VIEW * 3)
         self._substitute = entry("substitute", *_VIEW * 2, word)
         self._interchange = entry("interchange", *_VIEW, None, word, word, word)
         self._pivot_step = entry("pivot_step", *_VIEW, None, word, None, None)
         self._pivot_leaf = entry("pivot_leaf", *_VIEW, None, word, None, word, word, None)
+        self._reflect_step = entry("reflect_step", *_VIEW * 3, None)
+        self._reduce_step = entry("reduce_step", *_VIEW * 2, word)
+        self._reduce_product = entry("reduce_product", *_VIEW * 2, word)
+        self._roots = entry("secular_roots", *_VIEW, word, real)
+        self._weights = entry("secular_weights", *_VIEW, word)
+        self._vectors = entry("secular_vectors", *_VIEW, word, *_VIEW, word)
 
     def move(
         self, band: View, inward: bool, dense: cl.Buffer, form: Sequence[int], notes: Notes
@@ -107,8 +125,24 @@ class Leaves:
         items = self._items(band.rows, band.columns)
         return Launch(self._bands[inward], items, *band, dense, *form, notes.status)
 
-    def identity(self, a: View) -> Launch:
-        return Launch(self._identity, self._items(a.rows, a.columns), *a)
+    def assign(
+        self,
+        c: View,
+        a: View | None,
+        factor: float = 1,
+        diagonals: Diagonals = EVERY,
+        shift: float = 0,
+    ) -> Launch:
+        """c = factor·a + shift·I, on those diagonals."""
+        least, most = max(diagonals[0], -_FAR), min(diagonals[1], _FAR)
+        given = *c, *(a or c._replace(rows=0)), factor, shift, least, most
+        return Launch(self._assign, self._items(c.rows, c.columns), *given)
+
+    def gather(self, c: View, parts: cl.Buffer, count: int) -> Launch:
+        return Launch(self._gather, c.rows * c.columns, *c, parts, count)
+
+    def column_norms(self, a: View, norms: cl.Buffer) -> Launch:
+        return Launch(self._column_norms, a.columns, *a, norms)
 
     def subtract(self, c: View, a: View, b: View) -> Launch:
         return Launch(self._subtract, self._items(c.rows, c.columns), *c, *a, *b)
@@ -137,6 +171,29 @@ class Leaves:
             step,
             *(Launch(self._pivot_step, a.rows, offset=(j + 1,)) for j in range(a.columns)),
         ]
+
+    def qr(self, a: View, r: View, triangle: View, notes: Notes) -> list[Launch]:
+        """Of at most `side` columns."""
+        items = min(-(-a.rows // GROUP_SIZES[0]), _MOST_REFLECTING) * self.group_size
+        later = (Launch(self._reflect_step, items, offset=(j + 1,)) for j in range(a.columns))
+        return [Launch(self._reflect_step, items, *a, *r, *triangle, notes.posts), *later]
+
+    def reduce(self, a: View, work: View, stride: int) -> list[Launch]:
+        """Of RUN columns, or all that are left."""
+        launches = [Launch(self._reduce_step, a.rows, *(given := (*a, *work, stride)))]
+        for j in range(min(RUN, a.rows - 1)):
+            groups = max(1, -(-((a.rows - j - 1) // stride + 2 * j) // _LINES))
+            items, arguments = groups * self.group_size, () if j else given
+            launches.append(Launch(self._reduce_product, items, *arguments, offset=(j,)))
+            launches.append(Launch(self._reduce_step, a.rows, offset=(j + 1,)))
+        return launches
+
+    def find_roots(self, table: View, count: int, reach: float) -> list[Launch]:
+        roots = Launch(self._roots, self._items(1, count), *table, count, reach)
+        return [roots, Launch(self._weights, count, *table, count)]
+
+    def make_vectors(self, table: View, count: int, u: View, rotations: int) -> Launch:
+        return Launch(self._vectors, u.columns, *table, count, *u, rotations)
 
     def _items(self, rows: int, columns: int) -> int:
         return -(-rows // self.side) * -(-columns // self.side) * self.group_size
