@@ -45,23 +45,55 @@ INLINE Sum merged(Sum p, Sum q, int power) {
     return sum;
 }
 
-// Over the items that have the same COLUMN.
-INLINE Sum merged_down(Sum own, int power, __local Sum *sums) {
-    sums[ITEM] = own;
-    SYNC;
-    Sum sum = sums[COLUMN];
-    UNROLL for (uint s = SIDE; s < GROUP_SIZE; s += SIDE) sum = merged(sum, sums[s + COLUMN], power);
+// Over the items that have one column. `sums` holds each item's, and k is the column of squares.
+INLINE Sum merged_down(__local Sum *sums, uint column, uint k) {
+    Sum sum = {ZERO, NO_EXPONENT};
+    int power = 1 + (column == k);
+    sums += column;
+    UNROLL for (uint s = 0; s < GROUP_SIZE; s += SIDE)
+        sum.exponent = max(sum.exponent, sums[s].exponent);
+    UNROLL for (uint s = 0; s < GROUP_SIZE; s += SIDE)
+        sum.value += sums[s].value * two_to(power * (sums[s].exponent - sum.exponent));
     return sum;
 }
 
-// A leaf of at most SIDE columns becomes V, while `r` gets R and `n` gets N. Launch j applies
-// reflector j − 1, and multiplies column j by every column. The next launch finds those products
-// in `posts`, a row for each group, and after them row j as it was.
+// What reflector k does to an item's COLUMN. Its `scale` is for column k times 2^−exponent.
+typedef struct {
+    Reflector h;
+    int exponent;
+    entry along, change;  // vᴴ by the column, and the multiple of v that the column loses
+} Effect;
+
+// From the items' products by column k below row k, and from the COLUMN's and k's entries in it.
+INLINE Effect effect_of(uint k, __local Sum *sums, entry above, entry alpha) {
+    Sum product = merged_down(sums, COLUMN, k), squares = merged_down(sums, k % SIDE, k);
+    bool needed = squares.exponent != NO_EXPONENT || size_of(alpha - conjugate(alpha)) > 0;
+    Effect e;
+    e.exponent = needed ? max(squares.exponent, exponent_of(size_of(alpha))) : 0;
+    real rest = real_part(squares.value) * two_to(2 * (squares.exponent - e.exponent));
+    e.h = reflector_for(alpha * two_to(-e.exponent), rest, needed);
+    entry scaled = product.value * two_to(product.exponent - e.exponent);
+    e.along = less(times(e.h.lead, above), -conjugate(e.h.scale), scaled);
+    e.change = COLUMN > k ? times(conjugate(e.h.tau), e.along) : ZERO;
+    return e;
+}
+
+// Writes row k of V and of R, and column k of N.
+INLINE void record(uint k, Effect e, entry above, View a, View r, View n) {
+    if (get_group_id(0) || ITEM >= SIDE) return;
+    entry beta = from_real(e.h.beta * two_to(e.exponent));
+    if (COLUMN <= k) put(n, COLUMN, k, COLUMN < k ? -conjugate(e.along) : diagonal_of(e.h));
+    if (COLUMN >= k) put(a, k, COLUMN, COLUMN > k ? ZERO : e.h.lead);
+    if (COLUMN >= k) put(r, k, COLUMN, COLUMN > k ? above - e.change : beta);
+}
+
+// A leaf of at most SIDE columns becomes V, while `r` gets R and `n` gets N. This is the form for
+// any device. Launch j applies reflector j − 1, and multiplies column j by every column. The next
+// launch finds those products in `posts`, a row for each group, and after them row j as it was.
 KERNEL reflect_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n), __global Sum *posts) {
     DECLARE_VIEW(a); DECLARE_VIEW(r); DECLARE_VIEW(n);
     __local Sum sums[GROUP_SIZE];
     __local entry v[GROUP_SIZE], next[GROUP_SIZE], changes[SIDE];
-    __local real rest;
     uint j = get_global_offset(0), k = j - 1, groups = get_num_groups(0), group = get_group_id(0);
     __global Sum *read = posts + k % 2 * (groups + 1) * SIDE;
     __global Sum *written = posts + j % 2 * (groups + 1) * SIDE;
@@ -69,31 +101,18 @@ KERNEL reflect_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n), __g
     Sum sum = {ZERO, NO_EXPONENT};
     BY_EIGHTS for (uint g = ITEM / SIDE; j && g < groups; g += GROUP_SIZE / SIDE)
         sum = merged(sum, read[g * SIDE + COLUMN], 1 + (COLUMN == k));
-    sum = merged_down(sum, 1 + (COLUMN == k), sums);
-    entry alpha = j ? read[groups * SIDE + k].value : ZERO;
-    entry above = j ? read[groups * SIDE + COLUMN].value : ZERO;
-    bool needed = sum.exponent != NO_EXPONENT || size_of(alpha - conjugate(alpha)) > 0;
-    int exponent = needed ? max(sum.exponent, exponent_of(size_of(alpha))) : 0;
-    sum.value *= two_to((1 + (COLUMN == k)) * (sum.exponent - exponent));
-    if (ITEM == k) rest = real_part(sum.value);
+    sums[ITEM] = sum;
     SYNC;
-
-    real weight = two_to(-exponent);
-    Reflector h = reflector_for(alpha * weight, j ? rest : 0, needed);
-    entry along = less(times(h.lead, above), -conjugate(h.scale), sum.value);  // vᴴ by this column
-    entry change = COLUMN >= j ? times(conjugate(h.tau), along) : ZERO;
-    if (ITEM < SIDE) changes[COLUMN] = change;
-    if (j && !group && ITEM < SIDE) {
-        if (COLUMN <= k) put(n, COLUMN, k, COLUMN < k ? -conjugate(along) : diagonal_of(h));
-        if (COLUMN >= k) put(a, k, COLUMN, COLUMN > k ? ZERO : h.lead);
-        if (COLUMN >= k) put(r, k, COLUMN, COLUMN > k ? above - change : from_real(h.beta / weight));
-    }
+    entry above = j ? read[groups * SIDE + COLUMN].value : ZERO;
+    Effect e = effect_of(k, sums, above, j ? read[groups * SIDE + k].value : ZERO);
+    if (ITEM < SIDE) changes[COLUMN] = e.change;
+    if (j) record(k, e, above, a, r, n);
     SYNC;
 
     sum.value = ZERO, sum.exponent = NO_EXPONENT;
     EACH_STEP(top, group * GROUP_SIZE, a.rows, groups * GROUP_SIZE) {
         uint row = top + ITEM;  // here an item has a row, and below it has a column
-        v[ITEM] = j && row >= j ? times(get(a, row, k) * weight, h.scale) : ZERO;
+        v[ITEM] = j && row >= j ? times(get(a, row, k) * two_to(-e.exponent), e.h.scale) : ZERO;
         next[ITEM] = row > j ? less(get(a, row, j), v[ITEM], changes[j % SIDE]) : ZERO;
         SYNC_GLOBAL;
         entry x[SIDE];
@@ -106,7 +125,7 @@ KERNEL reflect_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n), __g
         real factor = largest > 0 ? two_to(-own.exponent) : 0;
         IN_REGISTERS for (uint s = 0; s < SIDE; s++) {
             uint i = top + NTH(s);
-            entry y = COLUMN == k ? v[NTH(s)] : less(x[s], v[NTH(s)], change);
+            entry y = COLUMN == k ? v[NTH(s)] : less(x[s], v[NTH(s)], e.change);
             if (j && COLUMN >= k && i >= j) put(a, i, COLUMN, y);
             if (i == j) written[groups * SIDE + COLUMN].value = y;
             entry multiplier = next[NTH(s)] * factor;
@@ -115,8 +134,113 @@ KERNEL reflect_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n), __g
         sum = merged(sum, own, 1 + (COLUMN == j));
         SYNC_GLOBAL;
     }
-    sum = merged_down(sum, 1 + (COLUMN == j), sums);
-    if (ITEM < SIDE) written[group * SIDE + COLUMN] = sum;
+    sums[ITEM] = sum;
+    SYNC;
+    if (ITEM < SIDE) written[group * SIDE + COLUMN] = merged_down(sums, COLUMN, j);
+}
+
+// The form in one launch. An item keeps DEPTH entries of its COLUMN. Groups trade their products,
+// and the first group its row j, through stamped posts, and with bounded waits, as in pivots.cl.
+#define DEPTH (2 * SIDE)
+#define PARTS (GROUP_SIZE / SIDE)
+#define SUM_WORDS (ENTRY_WORDS + 1)
+#define LOOKS_AT_ONCE 4
+
+typedef union {
+    Sum sum;
+    uint words[SUM_WORDS];
+} Words;
+
+INLINE void post(__global volatile ulong *to, Sum sum, ulong stamped) {
+    Words x = {sum};
+    UNROLL for (uint w = 0; w < SUM_WORDS; w++) to[w * SIDE + COLUMN] = stamped | x.words[w];
+}
+
+// `late` gains bits if the post is not there yet.
+INLINE Sum posted(__global volatile ulong *from, ulong stamped, ulong *late) {
+    Words x;
+    UNROLL for (uint w = 0; w < SUM_WORDS; w++) {
+        ulong word = from[w * SIDE + COLUMN] ^ stamped;
+        x.words[w] = (uint)word, *late |= word >> 32;
+    }
+    return x.sum;
+}
+
+KERNEL reflect_leaf(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n),
+                    __global volatile ulong *posts, uint stamp, uint patience,
+                    __global volatile uint *status) {
+    DECLARE_VIEW(a); DECLARE_VIEW(r); DECLARE_VIEW(n);
+    __local Sum sums[GROUP_SIZE];
+    __local entry column[PARTS][DEPTH], row[SIDE];
+    __local int exponents[PARTS];
+    uint groups = get_num_groups(0), group = get_group_id(0), part = ITEM / SIDE;
+    uint top = (group * PARTS + part) * DEPTH;
+
+    // A row that is done has gone back to `a`, and its entries here are zeros.
+    entry x[DEPTH];
+    IN_REGISTERS for (uint s = 0; s < DEPTH; s++) x[s] = get(a, top + s, COLUMN);
+    EACH_STEP(j, 0, a.columns, 1) {
+        __global volatile ulong *set = posts + j % 2 * (groups + 1) * SIDE * SUM_WORDS;
+        ulong stamped = (ulong)(stamp + j) << 32;
+        Sum own = {ZERO, 0};
+        if (!top) {
+            IN_REGISTERS for (uint s = 0; s < SIDE; s++) {
+                own.value = s == j ? x[s] : own.value;
+                x[s] = s == j ? ZERO : x[s];
+            }
+            post(set + groups * SIDE * SUM_WORDS, own, stamped);
+            if (COLUMN < j) put(a, j, COLUMN, own.value);
+        }
+        if (COLUMN == j) {
+            real largest[4] = {0};
+            IN_REGISTERS for (uint s = 0; s < DEPTH; s++)
+                largest[s % 4] = fmax(largest[s % 4], size_of(x[s]));
+            real size = fmax(fmax(largest[0], largest[1]), fmax(largest[2], largest[3]));
+            int exponent = exponent_of(size);
+            real factor = exponent == NO_EXPONENT ? 0 : two_to(-exponent);
+            IN_REGISTERS for (uint s = 0; s < DEPTH; s++) column[part][s] = x[s] *= factor;
+            exponents[part] = exponent;
+        }
+        SYNC;
+
+        entry products[4] = {ZERO, ZERO, ZERO, ZERO};
+        IN_REGISTERS for (uint s = 0; s < DEPTH; s++)
+            products[s % 4] = less(products[s % 4], -conjugate(column[part][s]), x[s]);
+        own.value = products[0] + products[1] + (products[2] + products[3]);
+        own.exponent = exponents[part];
+        sums[ITEM] = own;
+        SYNC;
+        if (!part) post(set + group * SIDE * SUM_WORDS, merged_down(sums, COLUMN, j), stamped);
+        SYNC_GLOBAL;
+
+        // The post after the last group's is the row.
+        own.value = ZERO, own.exponent = NO_EXPONENT;
+        for (uint first = part, looks = 0; first <= groups; looks++) {
+            ulong late = 0;
+            Sum seen[LOOKS_AT_ONCE];
+            UNROLL for (uint s = 0; s < LOOKS_AT_ONCE; s++) {
+                uint poster = min(first + s * PARTS, groups);
+                seen[s] = posted(set + poster * SIDE * SUM_WORDS, stamped, &late);
+            }
+            if (late && !gives_up(looks, patience, status)) continue;
+            UNROLL for (uint s = 0; s < LOOKS_AT_ONCE; s++, first += PARTS) {
+                if (first < groups) own = merged(own, seen[s], 1 + (COLUMN == j));
+                if (first == groups) row[COLUMN] = seen[s].value;
+            }
+        }
+        sums[ITEM] = own;
+        SYNC;
+
+        Effect e = effect_of(j, sums, row[COLUMN], row[j]);
+        record(j, e, row[COLUMN], a, r, n);
+        entry to_v = e.h.scale * two_to(exponents[part] - e.exponent);
+        entry factor = COLUMN == j ? -to_v : times(to_v, e.change);
+        IN_REGISTERS for (uint s = 0; s < DEPTH; s++)
+            x[s] = less(COLUMN == j ? ZERO : x[s], column[part][s], factor);
+        SYNC_GLOBAL;
+    }
+    IN_REGISTERS for (uint s = 0; s < DEPTH; s++)
+        if (top + s >= a.columns) put(a, top + s, COLUMN, x[s]);
 }
 
 // Making a Hermitian matrix tridiagonal, RUN columns at a time. Its norm must be about 1. Two
@@ -126,9 +250,9 @@ KERNEL reflect_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(r), VIEW_ARGUMENTS(n), __g
 //
 // With a `stride` of 2, entry (i, j) is zero wherever i + j is even, and so half the rows are idle.
 #define RUN 32
-#define LINES 4
+#define LINES (SIDE / 4)
 enum { V = 0, W = RUN, V_AGAIN = 2 * RUN, DIAGONAL = 3 * RUN, BESIDE, N_DIAGONAL };
-enum { X = N_DIAGONAL + 1, Y, DOTS, PARTS, TAU };
+enum { X = N_DIAGONAL + 1, Y, DOTS, TAU };
 
 // A column whose squares sum to less is taken to be zeros.
 #define NEGLIGIBLE two_to(REAL_BYTES == 8 ? -240 : -90)
@@ -136,7 +260,7 @@ enum { X = N_DIAGONAL + 1, Y, DOTS, PARTS, TAU };
 // The rows below j that are not idle.
 INLINE uint busy_rows(View a, uint j, uint stride) { return (a.rows - j - 1) / stride; }
 
-// Every item learns the group's totals of `count` numbers.
+// Puts the group's `count` numbers in `parts`, and sums each down to the eight that `total` adds.
 INLINE void add_up(entry *own, uint count, __local entry *parts) {
     UNROLL for (uint s = 0; s < count; s++) parts[s * GROUP_SIZE + ITEM] = own[s];
     SYNC;
@@ -147,54 +271,67 @@ INLINE void add_up(entry *own, uint count, __local entry *parts) {
         *first = sum;
     }
     SYNC;
-    UNROLL for (uint s = 0; s < count; s++) {
-        own[s] = ZERO;
-        UNROLL for (uint e = 0; e < 8; e++) own[s] += parts[s * GROUP_SIZE + e];
-    }
 }
 
-// Makes reflector j from X, and multiplies its v by the rows of `a` and by the earlier vs and ws.
-// A group has LINES of those. Each group reads all of X anyway, so each finds the reflector.
+INLINE entry total(__local entry *parts, uint s) {
+    entry sum = ZERO;
+    UNROLL for (uint e = 0; e < 8; e++) sum += parts[s * GROUP_SIZE + e];
+    return sum;
+}
+
+// The lines that v multiplies are the busy rows of `a`, and then the earlier vs and ws in turn.
+// This is the row of one, in `a` or in `work`.
+INLINE uint row_of(uint line, uint busy, uint j, uint stride) {
+    return line < busy ? j + stride * (line + 1) : (line - busy) % 2 * W + (line - busy) / 2;
+}
+
+// Makes reflector j from X, and multiplies the lines by its v. A group has LINES of them. Each
+// group reads all of X anyway, so each finds the reflector for itself.
 KERNEL reduce_product(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(work), uint stride) {
     DECLARE_VIEW(a); DECLARE_VIEW(work);
     __local entry parts[(LINES + 1) * GROUP_SIZE];
-    uint j = get_global_offset(0), busy = busy_rows(a, j, stride), group = get_group_id(0);
-    __global entry *x = &AT(work, X, 0), *lines[LINES];
-    uint places[LINES];
+    uint j = get_global_offset(0), busy = busy_rows(a, j, stride), first = get_group_id(0) * LINES;
+    __global entry *x = &AT(work, X, 0), *lines[LINES], *own = x;
     entry sums[LINES + 1];
     UNROLL for (uint s = 0; s < LINES; s++) {
-        uint line = group * LINES + s, earlier = line - busy;
-        places[s] = line < busy ? j + stride * (line + 1) : earlier % 2 * W + earlier / 2 % RUN;
-        lines[s] = line < busy ? &AT(a, places[s], 0) : earlier < 2 * j ? &AT(work, places[s], 0) : x;
+        uint line = first + s, row = row_of(line, busy, j, stride);
+        lines[s] = line < busy ? &AT(a, row, 0) : line < busy + 2 * j ? &AT(work, row, 0) : x;
+        own = s == ITEM ? lines[s] : own;
         sums[s] = ZERO;
     }
+    entry alpha = x[j + 1], leading = own[j + 1];
     real rest = 0;
-    BY_FOURS for (uint i = j + 2 + ITEM; i < a.rows; i += GROUP_SIZE) {
-        rest += square_of(x[i]);
-        UNROLL for (uint s = 0; s < LINES; s++) {
-            entry y = lines[s][i];
-            sums[s] = less(sums[s], group * LINES + s < busy ? y : conjugate(y), -x[i]);
+    for (uint i = ITEM; i < a.rows; i += 2 * GROUP_SIZE) {  // from 0, so that reads are aligned
+        uint at[2] = {i, i + GROUP_SIZE};
+        entry factors[2], ys[2][LINES];
+        UNROLL for (uint e = 0; e < 2; e++) {
+            bool counts = j + 1 < at[e] && at[e] < a.rows;
+            factors[e] = counts ? x[at[e]] : ZERO;
+            UNROLL for (uint s = 0; s < LINES; s++) ys[e][s] = counts ? lines[s][at[e]] : ZERO;
+        }
+        UNROLL for (uint e = 0; e < 2; e++) {
+            rest += square_of(factors[e]);
+            UNROLL for (uint s = 0; s < LINES; s++) {
+                entry y = first + s < busy ? ys[e][s] : conjugate(ys[e][s]);
+                sums[s] = less(sums[s], y, -factors[e]);
+            }
         }
     }
     sums[LINES] = from_real(rest);
     add_up(sums, LINES + 1, parts);
 
-    rest = real_part(sums[LINES]);
-    Reflector h = reflector_for(x[j + 1], rest, square_of(x[j + 1]) + rest > NEGLIGIBLE);
-    for (uint i = j + 1 + group * GROUP_SIZE + ITEM; i < a.rows; i += get_global_size(0))
+    uint i = j + 1 + get_group_id(0) * GROUP_SIZE + ITEM, line = first + ITEM;
+    if (ITEM >= LINES && i >= a.rows) return;
+    rest = real_part(total(parts, LINES));
+    Reflector h = reflector_for(alpha, rest, square_of(alpha) + rest > NEGLIGIBLE);
+    if (i < a.rows)
         AT(work, V + j, i) = AT(work, V_AGAIN + j, i) = i > j + 1 ? times(x[i], h.scale) : h.lead;
-    if (ITEM) return;
-    entry overlap = ZERO;
-    UNROLL for (uint s = 0; s < LINES; s++) {
-        uint line = group * LINES + s, i = places[s];
-        entry first = line < busy ? lines[s][j + 1] : conjugate(lines[s][j + 1]);
-        entry y = less(times(first, h.lead), -sums[s], h.scale);
-        if (line < busy + 2 * j) AT(work, line < busy ? Y : DOTS, i) = y;
-        if (line < busy)
-            overlap = less(overlap, -conjugate(i > j + 1 ? times(x[i], h.scale) : h.lead), y);
+    if (ITEM < LINES && line < busy + 2 * j) {
+        entry y = times(line < busy ? leading : conjugate(leading), h.lead);
+        y = less(y, -total(parts, ITEM), h.scale);
+        AT(work, line < busy ? Y : DOTS, row_of(line, busy, j, stride)) = y;
     }
-    AT(work, PARTS, group) = overlap;
-    if (group) return;
+    if (line) return;
     AT(work, BESIDE, j) = from_real(h.beta);
     AT(work, N_DIAGONAL, j) = diagonal_of(h);
     AT(work, TAU, 0) = h.tau;
@@ -205,28 +342,33 @@ KERNEL reduce_step(VIEW_ARGUMENTS(a), VIEW_ARGUMENTS(work), uint stride) {
     DECLARE_VIEW(a); DECLARE_VIEW(work);
     __local entry parts[GROUP_SIZE], dots[2 * RUN], at_j[2 * RUN];
     uint j = get_global_offset(0), k = j - 1, i = get_group_id(0) * GROUP_SIZE + ITEM;
-    uint groups = j ? max(1u, ceil_div(busy_rows(a, k, stride) + 2 * k, LINES)) : 0;
-    if (ITEM < 2 * RUN && ITEM % RUN + 1 < j) {
-        dots[ITEM] = AT(work, DOTS, ITEM);
-        at_j[ITEM] = AT(work, ITEM, j);
-    }
-    entry overlap = ZERO;
-    for (uint g = ITEM; g < groups; g += GROUP_SIZE) overlap += AT(work, PARTS, g);
+    bool earlier = ITEM % RUN + 1 < j;
+    if (ITEM < 2 * RUN) dots[ITEM] = earlier ? AT(work, DOTS, ITEM) : ZERO;
+    if (ITEM < 2 * RUN) at_j[ITEM] = earlier ? AT(work, ITEM, j) : ZERO;
+    entry overlap = ZERO;  // of v and Y, which have no place in common with a stride of 2
+    for (uint first = j + ITEM; j && stride == 1 && first < a.rows; first += 8 * GROUP_SIZE)
+        UNROLL for (uint e = first; e < first + 8 * GROUP_SIZE; e += GROUP_SIZE)
+            if (e < a.rows) overlap = less(overlap, -conjugate(AT(work, V + k, e)), AT(work, Y, e));
     add_up(&overlap, 1, parts);
     if (i < j || i >= a.rows) return;
 
     entry x = conjugate(AT(a, j, i));
     if (j) {
-        entry y = (i - k) % stride ? ZERO : AT(work, Y, i), y_j = stride > 1 ? ZERO : AT(work, Y, j);
-        real half_overlap = real_part(overlap) / 2;
-        BY_EIGHTS for (uint l = 0; l < k; l++) {
-            entry v = AT(work, V + l, i), w = AT(work, W + l, i);
-            y = less(less(y, v, dots[W + l]), w, dots[V + l]);
-            y_j = less(less(y_j, at_j[V + l], dots[W + l]), at_j[W + l], dots[V + l]);
-            x = less(less(x, v, conjugate(at_j[W + l])), w, conjugate(at_j[V + l]));
-            half_overlap -= real_part(times(conjugate(dots[V + l]), dots[W + l]));
-        }
+        entry y = (i - k) % stride ? ZERO : AT(work, Y, i);
+        entry y_j = stride > 1 ? ZERO : AT(work, Y, j);
         entry tau = AT(work, TAU, 0), v = AT(work, V + k, i), v_j = AT(work, V + k, j);
+        real half_overlap = real_part(total(parts, 0)) / 2;
+        for (uint first = 0; first < k; first += 16) {  // past k, the factors are zeros
+            entry vs[16], ws[16];
+            IN_REGISTERS for (uint s = 0; s < 16; s++)
+                vs[s] = AT(work, V + first + s, i), ws[s] = AT(work, W + first + s, i);
+            IN_REGISTERS for (uint s = 0, l = first; s < 16; s++, l++) {
+                y = less(less(y, vs[s], dots[W + l]), ws[s], dots[V + l]);
+                y_j = less(less(y_j, at_j[V + l], dots[W + l]), at_j[W + l], dots[V + l]);
+                x = less(less(x, vs[s], conjugate(at_j[W + l])), ws[s], conjugate(at_j[V + l]));
+                half_overlap -= real_part(times(conjugate(dots[V + l]), dots[W + l]));
+            }
+        }
         entry w = times(tau, y) - v * (square_of(tau) * half_overlap);
         entry w_j = times(tau, y_j) - v_j * (square_of(tau) * half_overlap);
         x = less(less(x, v, conjugate(w_j)), w, conjugate(v_j));

@@ -63,8 +63,8 @@ KERNEL secular_weights(VIEW_ARGUMENTS(table), uint count) {
 }
 
 // An item fills a column of `u`, which begins as zeros, with a vector negated. Its SOURCE is a
-// root, or from `count` on a pole that was set aside. Each pole has its row in PLACES. The rotations
-// that set poles aside are then undone.
+// root, or from `count` on a pole that was set aside. Each pole has its row in PLACES. The
+// rotations that set poles aside are then undone.
 KERNEL secular_vectors(VIEW_ARGUMENTS(table), uint count, VIEW_ARGUMENTS(u), uint rotations) {
     DECLARE_VIEW(table); DECLARE_VIEW(u);
     uint column = get_global_id(0);

@@ -4,8 +4,8 @@
 // columns. A complex block (reals = 2) reads as a real one of twice the rows, real parts in the
 // even rows. `rows` counts real rows. Entries may be `stored` in a narrower type than `real`.
 //
-// With a `pitch`, the blocks are slices, one depth after another, of a view of a matrix that stays on
-// the device. It begins at real number `origin`, and its lines are `pitch` apart.
+// With a `pitch`, the blocks are slices, one depth after another, of a view of a matrix that stays
+// on the device. It begins at real number `origin`, and its lines are `pitch` apart.
 //
 // A complex view is `paired`: each entry is two terms, so that one real product gives the complex
 // one, with its parts side by side:

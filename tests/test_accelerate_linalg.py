@@ -69,7 +69,9 @@ def compare(s, call, *arrays, on_device=True):
             assert_array_equal(x, y)
         elif not their_warnings:
             eps = np.finfo(y.dtype if y.ndim else "float32").eps  # SciPy widens a determinant
-            assert_allclose(x, y, rtol=0, atol=(1000 if y.ndim else 100) * eps * abs(y).max(initial=0))
+            assert_allclose(
+                x, y, rtol=0, atol=(1000 if y.ndim else 100) * eps * abs(y).max(initial=0)
+            )
     return found, our_warnings, their_warnings
 
 

@@ -261,3 +261,19 @@ def test_pages_of_bytes_at_an_odd_address_are_mapped_unchanged(channel):
     channel.start_mapping(memory[63:])
     channel.settle()
     np.testing.assert_array_equal(memory, np.arange(3 << 20).astype("i1"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(("alpha", "beta"), [(-1, 1), (0.3, -1.7), (0.3, 0)])
+def test_blending_gives_numpys_bits_and_reads_no_target_for_a_beta_of_0(
+    channel, dtype, alpha, beta
+):
+    real = np.finfo(dtype).dtype
+    whole, source = np.random.default_rng(0).standard_normal((2, 2, 300, 502)).astype(real)
+    whole[0, 5, 8] = np.nan
+    target, expected = whole[:, 1:, 4:], whole.copy()
+    expected[:, 1:, 4:] = real.type(alpha) * source[:, 1:, 4:] + (beta and real.type(beta) * target)
+    assert channel.start_blending(target.view(dtype), source[:, 1:, 4:].view(dtype), alpha, beta)
+    channel.settle()
+    np.testing.assert_array_equal(whole, expected)
+    assert not channel.start_blending(target.view(dtype), source[:, 1:, 4:].view(dtype), 1j, beta)

@@ -57,6 +57,27 @@ def test_a_wait_that_expires_is_found_and_the_portable_form_redoes_the_work(devi
     assert lu_error(a, factors, pivots) < USUAL
 
 
+def test_a_wait_of_qrs_that_expires_is_found_too(device, monkeypatch):
+    change_leaves(monkeypatch, groups_together=128, patience=0)
+    a = gaussian(65_000, 6)
+    with forced(device) as s, pytest.warns(hetmm.DeviceWarning, match="work-groups together"):
+        r = linalg.qr(a, "r", scheduler=s)
+    assert_allclose(r, np.linalg.qr(a, "r"), atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("together", [0, 1])
+def test_both_forms_of_qr_are_lapacks(device, monkeypatch, together, dtype):
+    change_leaves(monkeypatch, groups_together=together)
+    a, scales = gaussian(500, 70, dtype=dtype), np.geomspace(1e-200, 1e200, 70)
+    a[1:, 0] = a[:, 40] = 0
+    with forced(device) as s:
+        (q, r), expected = linalg.qr(a * scales, scheduler=s), np.linalg.qr(a)
+        assert ran_on_devices(s)
+    assert_allclose(q, expected[0], atol=1e-13)
+    assert_allclose(r / scales, expected[1], atol=1e-12)
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error")
 def test_both_forms_of_lu_choose_the_same_pivots(device, monkeypatch):
@@ -121,6 +142,10 @@ def simulate():
     trials.run(queue, [*built.lu(view, 0, notes), built.interchange(view, range(5), False, notes)])
     cl.enqueue_copy(queue, factors := np.empty_like(given), matrix)
     assert_allclose(factors, scipy.linalg.lu_factor(given)[0], atol=1e-13)
+    r, triangle = (leaves.View(buffer(np.zeros((5, 5), given.dtype)), 0, 5, 1, 5, 5) for _ in "rn")
+    trials.run(queue, built.qr(view._replace(buffer=buffer(given)), r, triangle, 100, notes))
+    cl.enqueue_copy(queue, factors[:5], r.buffer)
+    assert_allclose(factors[:5], np.linalg.qr(given, "r"), atol=1e-13)
 
     # A complex view that ends where its buffer does, as both factors and as the tile.
     kernel = build(context, "portable", np.dtype("float32"))

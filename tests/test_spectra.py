@@ -278,8 +278,11 @@ def test_lapack_decides_a_rank_that_hangs_on_rounding(s):
 
 
 def test_more_reflectors_than_are_applied_at_once(s, monkeypatch):
-    monkeypatch.setattr("hetmm.linalg.spectra._REFLECTORS_AT_ONCE", 48)
+    monkeypatch.setattr("hetmm.linalg.halving.WIDEST", 48)
+    monkeypatch.setattr("hetmm.linalg.halving._ROWS_OF_Q", 100)
     check_eigh(s, definite(N, "complex128"))
+    check_svd(s, a := gaussian(260, N, dtype="complex128"), full=True)
+    check_qr(s, a.T)
 
 
 @pytest.mark.parametrize("name", ["eigh", "svd"])

@@ -102,6 +102,8 @@ class Case:
 
 
 def _cases() -> Iterator[Case]:
+    for name in "cholesky", "solve", "qr", "eigh", "svd":
+        yield from (Case(name, n, (LAPACK,), "small") for n in (4, 32, 256, 512, 768))
     for name in "cholesky", "solve":
         yield from (Case(name, n, RIVALS) for n in (1024, 2048, 4096))
         yield from (Case(name, 8192, (PEER,)), Case(name, 16384, RIVALS))
@@ -164,14 +166,9 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
 def _ours(
     operation: CheckedOperation, function: Callable[..., Any], scheduler: hetmm.Scheduler
 ) -> Row:
-    reports = []
-
-    def call(*given: np.ndarray) -> Any:
-        answer = function(*given)
-        reports.append(scheduler.report)
-        return answer
-
-    return operation.score(call) | {"ran_on": format_engines(reports[-1])}
+    before, score = scheduler.report, operation.score(function)
+    is_brief = scheduler.report is before  # the hooks pass it on, and record nothing
+    return score | {"ran_on": "BLAS" if is_brief else format_engines(scheduler.report)}
 
 
 def _cells(row: Row) -> list[str]:

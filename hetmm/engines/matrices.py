@@ -99,7 +99,7 @@ class Reduction(enum.IntEnum):
     """The rows of `reduce`'s work, as in reflectors.cl. RUN each of V, W and V again come first."""
 
     DIAGONAL, BESIDE, N_DIAGONAL = range(3 * RUN, 3 * RUN + 3)
-    ROWS = 3 * RUN + 8
+    ROWS = 3 * RUN + 7
 
 
 class Merging(enum.IntEnum):

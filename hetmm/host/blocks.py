@@ -14,7 +14,6 @@ from hetmm.host.threads import Workers, get_ident
 
 _SMALL_SQUARE, _STRIPS = 128, 16
 _BAND_BYTES = 1 << 20  # which stay in a core's cache
-_BANDS_PER_THREAD = 4  # fewer would not repay its start
 _MOST_THREADS = 16
 
 
@@ -56,9 +55,12 @@ def start_copy_below(
     start_copy_below(channel, target, source, middle, stop)
 
 
-def in_threads(function: Callable[[Any], object], bands: Sequence[Any]) -> None:
-    """For work that the copying threads cannot do, and that NumPy does without the GIL."""
-    if (threads := min(len(bands) // _BANDS_PER_THREAD, processor.cores(), _MOST_THREADS)) > 1:
+def in_threads(function: Callable[[Any], object], bands: Sequence[Any], least: int = 4) -> None:
+    """For work that the copying threads cannot do, and that NumPy does without the GIL.
+
+    A thread has at `least` so many bands, to repay its start.
+    """
+    if (threads := min(len(bands) // least, processor.cores(), _MOST_THREADS)) > 1:
         Workers(threads, "hetmm-convert").each(function, zip(bands))
     else:
         for band in bands:

@@ -41,6 +41,10 @@ class Copier:
         """Copy the upper triangles of squares to both of the target's. False if it cannot."""
         return False
 
+    def start_blending(self, target: np.ndarray, source: np.ndarray, alpha: Any, beta: Any) -> bool:
+        """target = alpha·source + beta·target. False if it cannot."""
+        return False
+
     def convert(self, target: np.ndarray, source: np.ndarray) -> None:
         """Copy with any cast, all on this thread, which may be any. The two must not overlap."""
         _convert(target, source)
@@ -155,6 +159,14 @@ class Channel(Copier):
             return True
         return False
 
+    def start_blending(self, target: np.ndarray, source: np.ndarray, alpha: Any, beta: Any) -> bool:
+        floats = target.dtype == source.dtype and target.dtype.char in "fdFD"
+        if not floats or alpha.imag or beta.imag or not self._loop_for(target, source):
+            return False
+        reals, scalars = target.real.dtype, struct.pack("dd", alpha.real, beta.real)
+        self._post(table.BLEND, target.view(reals), source.view(reals), 0, scalars)
+        return True
+
     def convert(self, target: np.ndarray, source: np.ndarray) -> None:
         if target.itemsize != source.itemsize and (loop := self._loop_for(target, source)):
             self._native.convert(
@@ -224,10 +236,22 @@ class Channel(Copier):
             return self._native.LOOPS.get(_loop_types(target.dtype, source.dtype))
         return None
 
-    def _post(self, operation: int, target: np.ndarray, source: np.ndarray, loop: int) -> int:
+    def _post(
+        self,
+        operation: int,
+        target: np.ndarray,
+        source: np.ndarray,
+        loop: int,
+        scalars: bytes = b"",
+    ) -> int:
         job = self._cells[0, table.POSTED]
         if self._cells[1 + job % table.JOBS, table.UNFINISHED]:
             self.finish(job - table.JOBS)
+        if scalars:
+            for column, bits in zip(
+                (table.ALPHA, table.BETA), struct.unpack("qq", scalars), strict=True
+            ):
+                self._cells[1 + job % table.JOBS, column] = bits
         self._held[job % table.JOBS] = target, source
         self._native.post(
             self._table,

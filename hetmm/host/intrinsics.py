@@ -77,6 +77,16 @@ def int64_pointer(builder: Any, address: Any) -> Any:
     return pointer(builder, address, _I64)
 
 
+@_operation(types.CPointer(types.float32))
+def float32_pointer(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.FloatType())
+
+
+@_operation(types.CPointer(types.float64))
+def float64_pointer(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, ir.DoubleType())
+
+
 @_operation(types.void)
 def touch(builder: Any, address: Any) -> None:
     """Write to a byte without changing it, even while another thread stores to it."""

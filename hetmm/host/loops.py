@@ -75,6 +75,28 @@ def _transpose(row: int, line: int, stop: int) -> None:
 
 
 @_inner
+def _blend(target: Any, source: Any, count: int, alpha: float, beta: float) -> None:
+    """With beta = 0, the target is not read."""
+    if beta:
+        for i in range(count):
+            target[i] = alpha * source[i] + beta * target[i]
+    else:
+        for i in range(count):
+            target[i] = alpha * source[i]
+
+
+@_inner
+def _blend_line(row: int, source: int, target: int, size: int) -> None:
+    alpha, beta = machine.float64_pointer(row)[at.ALPHA], machine.float64_pointer(row)[at.BETA]
+    if _load(row, at.TARGET_ITEM) == 4:
+        singles = machine.float32_pointer(target), machine.float32_pointer(source)
+        _blend(singles[0], singles[1], size // 4, numba.float32(alpha), numba.float32(beta))
+    else:
+        doubles = machine.float64_pointer(target), machine.float64_pointer(source)
+        _blend(doubles[0], doubles[1], size // 8, alpha, beta)
+
+
+@_inner
 def _run_piece(row: int, piece: int) -> None:
     job = machine.int64_pointer(row)
     start = piece * job[at.PIECE_BYTES]
@@ -97,8 +119,11 @@ def _run_piece(row: int, piece: int) -> None:
         source = job[at.SOURCE] + plane * job[at.SOURCE_PLANE] + line * job[at.SOURCE_LINE]
         target = job[at.TARGET] + plane * job[at.TARGET_PLANE] + line * job[at.TARGET_LINE]
         source, target = source + offset * halves // 2, target + offset
-        found = machine.run_line(job[at.LOOP], job[at.OPERATION], source, target, size, gap)
-        least, greatest = min(least, found & at.WORD), max(greatest, found >> 32)
+        if job[at.OPERATION] == at.BLEND:
+            _blend_line(row, source, target, size)
+        else:
+            found = machine.run_line(job[at.LOOP], job[at.OPERATION], source, target, size, gap)
+            least, greatest = min(least, found & at.WORD), max(greatest, found >> 32)
         line, offset = line + 1, 0
         if line == job[at.LINES]:
             plane, line = plane + 1, 0

@@ -5,6 +5,11 @@ from __future__ import annotations
 from hetmm.engines.matrices import Matrix
 from hetmm.profiles.kernels import round_up
 
+WIDEST = 2048
+"""So many reflectors at once keep a device busy. More would only multiply more of V's zeros."""
+
+_ROWS_OF_Q = 4096
+
 
 def half(n: int) -> int:
     """About half of n > 1, rounded up so that the pieces fill the kernels' patches and squares."""
@@ -53,7 +58,8 @@ def solve_triangular(t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> N
 def qr(a: Matrix, r: Matrix, triangle: Matrix) -> None:
     """`a` becomes the reflectors V, and `r` and `triangle` get R and N. They begin as diagonal.
 
-    Q·R is the matrix, where Q = I + V·N⁻¹·Vᴴ. V has zeros above its diagonal.
+    Q·R is the matrix, where Q = I + V·N⁻¹·Vᴴ. V has zeros above its diagonal. Of more than
+    WIDEST reflectors, only each half has its N, and Q is the product of the halves'.
     """
     place, wide = a.place, a.columns > a.rows
     if not wide and place.qr(a, r, triangle):
@@ -66,15 +72,41 @@ def qr(a: Matrix, r: Matrix, triangle: Matrix) -> None:
     if not wide:
         place.assign(a.part(0, h, h))
         qr(rest := a.part(h, h), r.part(h, h), triangle.part(h, h))
-        place.subtract(triangle.part(0, h, h), v.part(h, 0).H, rest)
+        if a.columns <= WIDEST:
+            place.subtract(triangle.part(0, h, h), v.part(h, 0).H, rest)
 
 
 def reflect(v: Matrix, triangle: Matrix, c: Matrix, w: Matrix, adjoint: bool = False) -> None:
     """c becomes Q·c, or Qᴴ·c. `w` is room for Vᴴ·c."""
+    if v.columns > WIDEST:
+        h = half(v.columns)
+        first = v.part(0, 0, -1, h), triangle.part(0, 0, h, h), c, w.part(0, 0, h)
+        last = v.part(h, h), triangle.part(h, h), c.part(h, 0), w.part(h, 0)
+        for each in (first, last) if adjoint else (last, first):
+            reflect(*each, adjoint)
+        return
     c.place.assign(w)
     c.place.subtract(w, v.H, c)
     solve_triangular(triangle.H if adjoint else triangle, w, lower=adjoint)
     c.place.subtract(c, v, w)
+
+
+def form_q(v: Matrix, triangle: Matrix, q: Matrix, w: Matrix) -> None:
+    """As `reflect`, for the first columns of the identity. Its rows go back as they are done."""
+    if v.columns > WIDEST:
+        h = half(v.columns)
+        first = v.part(0, 0, -1, h), triangle.part(0, 0, h, h)
+        form_q(v.part(h, h), triangle.part(h, h), q.part(h, h), w.part(h, h))
+        reflect(*first, q.part(0, h), w.part(0, h, h))
+        form_q(*first, q.part(0, 0, -1, h), w.part(0, 0, h, h))
+        return
+    q.place.assign(w, v.part(0, 0, q.columns).H, -1)
+    solve_triangular(triangle, w, lower=False)
+    for top in range(0, q.rows, _ROWS_OF_Q):
+        rows = min(_ROWS_OF_Q, q.rows - top)
+        q.place.subtract(part := q.part(top, 0, rows), v.part(top, 0, rows), w)
+        if not q.column:
+            q.place.finish(part)
 
 
 def cholesky_solve(u: Matrix, b: Matrix) -> None:

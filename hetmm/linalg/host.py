@@ -112,7 +112,7 @@ def _swap_rows(matrices: Sequence[np.ndarray], pairs: list[tuple[int, int]]) -> 
 
     width = 1 + _MOVED_BYTES // (2 * count * matrices[0].itemsize)
     bands = [x[:, j : j + width] for x in matrices for j in range(0, x.shape[1], width)]
-    blocks.in_threads(move, bands)
+    blocks.in_threads(move, bands, least=1)
 
 
 class _Host:

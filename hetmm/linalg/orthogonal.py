@@ -18,8 +18,6 @@ from hetmm.linalg.lapack import Style
 from hetmm.linalg.spectra import Room
 from hetmm.runtime.factoring import Factoring
 
-_PARTS_OF_Q = 4  # each goes back while the next is made
-
 
 def geqrf(call: Factoring, a: np.ndarray, style: Style) -> tuple[np.ndarray, np.ndarray] | None:
     """R with the reflectors below it, and their taus."""
@@ -44,13 +42,7 @@ def qr(
     """So many `columns` of Q, in that style, and so many `rows` of R, in C order."""
 
     def form_q(v: Matrix, triangle: Matrix, w: Matrix, q: Matrix) -> None:
-        q.place.assign(w, v.part(0, 0, columns).H, -1)
-        halving.solve_triangular(triangle, w, lower=False)
-        step = max(len(a) // _PARTS_OF_Q, 1024)
-        for top in range(0, len(a), step):
-            part = q.part(top, 0, min(step, len(a) - top))
-            q.place.subtract(part, v.part(top, 0, part.rows), w)
-            q.place.finish(part)
+        halving.form_q(v, triangle, q, w)
 
     q, k = lapack.empty(call, (len(a), columns), style), min(a.shape)
     others = (Operand((k, columns), None), Operand(q.shape, None, q)) if columns else ()

@@ -13,10 +13,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from hetmm.engines.matrices import RUN, DevicePlace, Matrix, Merging, Reduction
+from hetmm.linalg import halving
 from hetmm.linalg.halving import half, qr, reflect
 
 _LEAF = 64  # LAPACK is done with a tridiagonal matrix so small sooner than a device would begin
-_REFLECTORS_AT_ONCE = 1024
 _ON, _BELOW = (0, 0), (-math.inf, 0)
 
 
@@ -60,8 +60,8 @@ def eigh(a: Matrix, room: Room, wanted: range, stride: int = 1) -> np.ndarray | 
     if count := len(wanted):
         place.assign(z := vectors.part(0, 0, -1, count), second.part(0, wanted.start, -1, count))
         place.assign(a, diagonals=_BELOW)
-        for start in reversed(range(0, n - 1, _REFLECTORS_AT_ONCE)):
-            width = min(_REFLECTORS_AT_ONCE, n - 1 - start)
+        for start in reversed(range(0, n - 1, halving.WIDEST)):
+            width = min(halving.WIDEST, n - 1 - start)
             v, triangle = a.part(start, start + 1, width).T, third.part(0, 0, width, width)
             place.assign(triangle)
             place.subtract(triangle, v.H, v, upper=True)

@@ -25,6 +25,7 @@ class Sink:
         self.plain = bool(alpha == 1 and beta == 0) and rounded in (dtype, c.dtype)
         """Whether storing a block is a mere copy."""
         self._c, self._reads = c, beta != 0
+        self._scalars = (alpha, beta) if rounded == dtype else None
         self._blend = functools.partial(_blend, alpha=alpha, beta=beta, rounded=rounded)
 
     def window(self, tile: Tile) -> np.ndarray | None:
@@ -81,7 +82,8 @@ class Sink:
         if view is not None and self.plain:
             copier.start_copy(view, block)
         elif view is not None:
-            copier.apply(functools.partial(self._blend, copier), view, block)
+            if not (self._scalars and copier.start_blending(view, block, *self._scalars)):
+                copier.apply(functools.partial(self._blend, copier), view, block)
         elif self.plain and block.dtype == self._c.dtype:
             self._c.write(items, rows, columns, block)
         else:

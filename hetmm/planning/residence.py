@@ -84,7 +84,7 @@ def residence(
     size, reals, profile = kind.itemsize, kind.reals, device.profile
     matrices = tuple(rows * pitch_of(columns) * size for rows, columns in shapes)
     rows, columns = (max(sizes) for sizes in zip(*shapes, strict=True))
-    pivoting_bytes = 16 * rows + 4096  # as much as kernels/leaves.py asks for
+    pivoting_bytes = 20 * rows + 8192  # as much as kernels/leaves.py asks for
     room = device.memory_bytes - device.memory_bytes // _ROUNDING_SHARE
     room -= sum(matrices) + pivoting_bytes
 

@@ -146,7 +146,7 @@ class OpenCLEngine:
         place = Resident(plan, kernels, slots, commands, transfers, idling, work.check)
         if (outcome := place.run(routine)) is Outcome.AGAIN:
             work.warnings.append(
-                f"{self.name} did not run its work-groups together, so its LU is slower from now on"
+                f"{self.name} did not run its work-groups together, so LU and QR are slower now"
             )
         if transfers.ring_bytes != ring_bytes:
             state.scripts.direct_calls = {}

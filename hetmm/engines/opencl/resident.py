@@ -73,7 +73,9 @@ class Resident:
         self._after: list[cl.Event] = []
         """What the next launch must await."""
         self._last: list[cl.Event] = []
-        self._flops, self._pivoted = commands.meter.flops, 0
+        self._flops = commands.meter.flops
+        self._pivoted = self._reflected = 0
+        """The columns of LU, and of QR, that have been launched."""
 
     def run(self, routine: Routine) -> Outcome:
         commands, bands, notes, queue = self._commands, self._bands, self._notes, self._queue
@@ -140,7 +142,9 @@ class Resident:
     def qr(self, a: Matrix, r: Matrix, triangle: Matrix) -> bool:
         if (n := a.columns) > self._leaves.side:
             return False
-        launches = self._leaves.qr(self._view(a), self._view(r), self._view(triangle), self._notes)
+        views = self._view(a), self._view(r), self._view(triangle)
+        launches = self._leaves.qr(*views, self._reflected + 1, self._notes)
+        self._reflected += n
         self._launch(launches, LEAVES, 2 * n * n * a.rows - 2 * n**3 // 3)
         return True
 

@@ -70,11 +70,11 @@ def self_check(queue: cl.CommandQueue, leaves: Leaves) -> None:
     require("Cholesky", factor.conj().T @ factor - square)
     require("triangles", left(rest))
 
-    tall, together = tall[:, :_WIDTH], leaves.groups_together
-    r, triangle, norms = new(_WIDTH, _WIDTH), new(_WIDTH, _WIDTH), new(1, _WIDTH)
-    trials.run(queue, leaves.qr(entered(tall / _HEIGHT**0.5), r, triangle, notes))
-    require("QR", left(r).conj().T @ left(r) - square[:_WIDTH, :_WIDTH])
-    trials.run(queue, [leaves.column_norms(r, norms.buffer), leaves.gather(triangle, r.buffer, 1)])
+    norms, twice = np.empty(_ORDER, factor.real.dtype), entered(factor)
+    trials.run(queue, [leaves.column_norms(u, rest.buffer), leaves.gather(twice, u.buffer, 1)])
+    cl.enqueue_copy(queue, norms, rest.buffer)
+    require("norms", norms - (abs(factor.real) + abs(factor.imag)).sum(axis=0))
+    require("sums", left(twice) - 2 * factor)
 
     small, work = square[:_SMALL, :_SMALL], new(Reduction.ROWS, _SMALL + 2 * RUN)
     trials.run(queue, leaves.reduce(entered(small), work, 1))
@@ -91,7 +91,8 @@ def self_check(queue: cl.CommandQueue, leaves: Leaves) -> None:
     values, vectors = left(table)[Merging.ORIGINS :][:2].sum(axis=0), left(u)
     require("eigenvectors", vectors * values @ vectors.T - np.diag(cells[0]) - 1 / _SMALL)
 
-    for groups in sorted({0, min(together, 2)}):  # each form of the leaf
+    tall, together = tall[:, :_WIDTH], leaves.groups_together
+    for groups in sorted({0, min(together, 2)}):  # each form of the leaves
         leaves.groups_together = groups
         a, permuted = entered(tall), entered(tall)
         swaps = (leaves.interchange(x, range(_WIDTH), False, notes) for x in (a, permuted))
@@ -99,4 +100,7 @@ def self_check(queue: cl.CommandQueue, leaves: Leaves) -> None:
         factor = left(a)
         lower = np.tril(factor, -1) + np.eye(*factor.shape)
         require("LU", lower @ np.triu(factor[:_WIDTH]) - left(permuted))
+        r, triangle = new(_WIDTH, _WIDTH), new(_WIDTH, _WIDTH)
+        trials.run(queue, leaves.qr(entered(tall / _HEIGHT**0.5), r, triangle, _ORDER, notes))
+        require("QR", left(r).conj().T @ left(r) - square[:_WIDTH, :_WIDTH])
     leaves.groups_together = together

@@ -23,9 +23,8 @@ PATIENCE = 200_000
 
 _VIEW = None, np.uint64, np.int32, np.int32, np.uint32, np.uint32, np.uint32
 _BAND = *_VIEW, None, np.uint32, np.uint32, np.uint32, None
-_POSTS_BYTES = 2 * 8 * (3 + 64)  # of each group, in LU. QR needs less, for one more group
+_POSTS_BYTES = 2 * 8 * (3 + 64)  # for each 256 rows, in LU. QR needs less, but for two more
 _MOST_REFLECTING = 256  # work-groups, since each reads the posts of them all
-_LINES = 4  # as in reflectors.cl
 _FAR = 2**30  # beyond any diagonal
 
 
@@ -60,12 +59,15 @@ class Notes(NamedTuple):
     places: cl.Buffer
     bids: cl.Buffer
     posts: cl.Buffer
+    sums: cl.Buffer
 
     @staticmethod
     def sizes_bytes(rows: int) -> list[int]:
         """For a matrix of so many rows."""
         least, most = (-(-rows // size) for size in GROUP_SIZES)
-        return [4 * len(STATUS_WORDS), 4 * rows, 4 * rows, 32 * most, _POSTS_BYTES * (least + 1)]
+        sums_bytes = 1024 * (min(least, _MOST_REFLECTING) + 1)
+        traded = 32 * most, _POSTS_BYTES * (least + 2), sums_bytes
+        return [4 * len(STATUS_WORDS), 4 * rows, 4 * rows, *traded]
 
 
 def macros_for(dtype: np.dtype, group_size: int, capability: int, on_cpu: bool) -> dict[str, int]:
@@ -112,6 +114,7 @@ class Leaves:
         self._pivot_step = entry("pivot_step", *_VIEW, None, word, None, None)
         self._pivot_leaf = entry("pivot_leaf", *_VIEW, None, word, None, word, word, None)
         self._reflect_step = entry("reflect_step", *_VIEW * 3, None)
+        self._reflect_leaf = entry("reflect_leaf", *_VIEW * 3, None, word, word, None)
         self._reduce_step = entry("reduce_step", *_VIEW * 2, word)
         self._reduce_product = entry("reduce_product", *_VIEW * 2, word)
         self._roots = entry("secular_roots", *_VIEW, word, real)
@@ -172,17 +175,20 @@ class Leaves:
             *(Launch(self._pivot_step, a.rows, offset=(j + 1,)) for j in range(a.columns)),
         ]
 
-    def qr(self, a: View, r: View, triangle: View, notes: Notes) -> list[Launch]:
-        """Of at most `side` columns."""
+    def qr(self, a: View, r: View, triangle: View, stamp: int, notes: Notes) -> list[Launch]:
+        """Of at most `side` columns. They use a stamp each, and no stamp may recur in a run."""
+        if a.rows <= 2 * self.groups_together * self.group_size:
+            given = notes.posts, stamp, self.patience, notes.status
+            return [Launch(self._reflect_leaf, -(-a.rows // 2), *a, *r, *triangle, *given)]
         items = min(-(-a.rows // GROUP_SIZES[0]), _MOST_REFLECTING) * self.group_size
         later = (Launch(self._reflect_step, items, offset=(j + 1,)) for j in range(a.columns))
-        return [Launch(self._reflect_step, items, *a, *r, *triangle, notes.posts), *later]
+        return [Launch(self._reflect_step, items, *a, *r, *triangle, notes.sums), *later]
 
     def reduce(self, a: View, work: View, stride: int) -> list[Launch]:
         """Of RUN columns, or all that are left."""
         launches = [Launch(self._reduce_step, a.rows, *(given := (*a, *work, stride)))]
         for j in range(min(RUN, a.rows - 1)):
-            groups = max(1, -(-((a.rows - j - 1) // stride + 2 * j) // _LINES))
+            groups = max(1, -(-((a.rows - j - 1) // stride + 2 * j) // (self.side // 4)))
             items, arguments = groups * self.group_size, () if j else given
             launches.append(Launch(self._reduce_product, items, *arguments, offset=(j,)))
             launches.append(Launch(self._reduce_step, a.rows, offset=(j + 1,)))
