@@ -9,6 +9,7 @@
 enum { POLES, WEIGHTS, ORIGINS, OFFSETS, EXACT_WEIGHTS };
 enum { PLACES = EXACT_WEIGHTS + 1, SOURCES, FIRSTS, SECONDS, COSINES, SINES };
 
+#define ROOTS 8
 #define CELL(row, i) real_part(AT(table, row, i))
 
 #if REAL_BYTES == 8
@@ -18,23 +19,24 @@ enum { PLACES = EXACT_WEIGHTS + 1, SOURCES, FIRSTS, SECONDS, COSINES, SINES };
 #endif
 
 // Bisects the bits of the offset, so it ends in a fixed number of steps with the last bit known.
-// A group has SIDE roots, and the items of a COLUMN share a root's sum.
+// A group has ROOTS roots, and each one's sum is shared among the items.
 KERNEL secular_roots(VIEW_ARGUMENTS(table), uint count, real reach) {
     DECLARE_VIEW(table);
     __local real parts[2][GROUP_SIZE];
-    uint wanted = get_group_id(0) * SIDE + COLUMN, r = min(wanted, count - 1);
+    uint wanted = get_group_id(0) * ROOTS + ITEM % ROOTS, r = min(wanted, count - 1);
     bool last = r + 1 == count;
     real origin = CELL(POLES, r), sign = 1;
     real size = last ? reach : (CELL(POLES, r + 1) - origin) / 2;
     BITS low = PASTE(as_, BITS)(two_to(2 - MAX_EXPONENT)), high = PASTE(as_, BITS)(size);
     ONE_BY_ONE for (uint step = 0; step < 8 * REAL_BYTES; step++) {
         real f = 0;
-        BY_FOURS for (uint i = ITEM / SIDE; i < count; i += GROUP_SIZE / SIDE)
+        BY_FOURS for (uint i = ITEM / ROOTS; i < count; i += GROUP_SIZE / ROOTS)
             f += CELL(WEIGHTS, i) * (CELL(WEIGHTS, i) / (CELL(POLES, i) - origin - sign * size));
         parts[step % 2][ITEM] = f;
         SYNC;
         f = 1;
-        UNROLL for (uint s = 0; s < GROUP_SIZE; s += SIDE) f += parts[step % 2][s + COLUMN];
+        IN_REGISTERS for (uint s = 0; s < GROUP_SIZE; s += ROOTS)
+            f += parts[step % 2][s + ITEM % ROOTS];
         bool turns = !step && !last && f < 0;  // the first step finds which pole is nearer
         origin = turns ? CELL(POLES, r + 1) : origin;
         sign = turns ? -1 : sign;
@@ -42,7 +44,7 @@ KERNEL secular_roots(VIEW_ARGUMENTS(table), uint count, real reach) {
         high = step && sign * f >= 0 ? PASTE(as_, BITS)(size) : high;
         size = PASTE(as_, REAL)(high - (high - low) / 2);
     }
-    if (ITEM >= SIDE || wanted >= count) return;
+    if (ITEM >= ROOTS || wanted >= count) return;
     AT(table, ORIGINS, r) = from_real(origin);
     AT(table, OFFSETS, r) = from_real(sign * size);
 }

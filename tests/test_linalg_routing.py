@@ -17,7 +17,7 @@ from hetmm.engines.precompiling import Compilation
 from hetmm.planning import factorizations, planner
 from hetmm.planning.factorizations import CHOLESKY, SOLVE, TRIANGLE, Workload
 from hetmm.profiles.schema import Rate
-from hetmm.runtime import inventory, race, starting
+from hetmm.runtime import inventory, race, routing, starting
 from hetmm.scheduler import session_of
 
 A = definite(620)
@@ -55,10 +55,22 @@ def test_lapack_answers_until_the_device_and_its_leaves_are_ready(s, monkeypatch
     assert ran_on_devices(s)
     assert s.report.engines[0].name in s.report.reason
 
-    for small in A[:60, :60], np.broadcast_to(A[:30, :30], (4000, 30, 30)):
+    for small in A[:60, :60], np.broadcast_to(A[:8, :8], (90_000, 8, 8)):
         assert_array_equal(linalg.inv(small, scheduler=s), np.linalg.inv(small))
         assert [x.kind for x in s.report.engines] == ["blas"]
-        assert "too brief" in s.report.reason
+
+
+def test_calls_that_lapack_does_briefly_are_soon_passed_unseen(monkeypatch):
+    monkeypatch.setattr(routing, "_UNSEEN_SECONDS", 60)
+    with hetmm.Scheduler([]) as s:
+        reasons = [(linalg.inv(A, scheduler=s), s.report.reason)[1] for _ in range(3)]
+        linalg.inv(definite(700), scheduler=s)
+        assert ["too brief" in x for x in (*reasons, s.report.reason)] == [
+            False,
+            False,
+            True,
+            False,
+        ]
 
 
 def test_small_calls_load_no_driver_and_numpys_need_no_scipy():

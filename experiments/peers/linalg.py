@@ -12,9 +12,12 @@ that takes seconds runs once. Answers are checked by their residuals.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import fnmatch
 import math
+import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,6 +38,8 @@ from hetmm.tuning.operations import CheckedOperation
 from hetmm.tuning.output import format_engines
 
 PEER, LAPACK = RIVALS = "cuSOLVER", "LAPACK"
+
+_TURNS, _TURN_SECONDS = 5, 0.01
 
 Prepared = tuple[CheckedOperation, Callable[..., Any]]
 
@@ -103,7 +108,7 @@ class Case:
 
 def _cases() -> Iterator[Case]:
     for name in "cholesky", "solve", "qr", "eigh", "svd":
-        yield from (Case(name, n, (LAPACK,), "small") for n in (4, 32, 256, 512, 768))
+        yield from (Case(name, n, (), "small") for n in (4, 64, 256, 512))
     for name in "cholesky", "solve":
         yield from (Case(name, n, RIVALS) for n in (1024, 2048, 4096))
         yield from (Case(name, 8192, (PEER,)), Case(name, 16384, RIVALS))
@@ -150,6 +155,8 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
                     "n": n,
                     "hetmm": _ours(operation, function, scheduler),
                 }
+            if case.variant == "small":
+                _in_turns(row, operation, function, scheduler)
             if changes:
                 scheduler.close()
             if peer and PEER in case.rivals:
@@ -169,6 +176,21 @@ def _ours(
     before, score = scheduler.report, operation.score(function)
     is_brief = scheduler.report is before  # the hooks pass it on, and record nothing
     return score | {"ran_on": "BLAS" if is_brief else format_engines(scheduler.report)}
+
+
+def _in_turns(
+    row: Row, operation: CheckedOperation, function: Callable[..., Any], scheduler: hetmm.Scheduler
+) -> None:
+    """A brief call's time drifts by more than hetmm adds to it, so the two sides take turns."""
+    runs: dict[str, list[float]] = {"hetmm": [], LAPACK: []}
+    for side in [*runs] * _TURNS:
+        with hetmm.accelerate(scheduler) if side == "hetmm" else contextlib.nullcontext():
+            stop = time.perf_counter() + _TURN_SECONDS
+            while (start := time.perf_counter()) < stop:
+                answer = function(*operation.arguments)
+                runs[side].append(time.perf_counter() - start)
+    row["hetmm"] |= {"seconds": statistics.median(runs["hetmm"])}
+    row[LAPACK] = {"seconds": statistics.median(runs[LAPACK]), "error": operation.error(answer)}
 
 
 def _cells(row: Row) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from hetmm.accel.entrances import Small
 from hetmm.accel.gates import Outcome, settings
 from hetmm.accel.summary import PACKAGE, Factored, Site, Summary, calling_line
 from hetmm.operands.call import Call, Product
@@ -30,6 +31,8 @@ _LOOP_VOLUME = 64**3  # for types that BLAS lacks, hetmm gains from about here
 # would queue for the GIL and the device.
 _FORTRAN_VOLUME = 2**29
 
+_MOST_CUBES = 4  # of n³ flops, in any function of linalg
+
 _current: Dispatcher | None = None
 
 
@@ -38,13 +41,14 @@ def serve(dispatcher: Dispatcher | None) -> None:
     global _current
     _current = dispatcher
     if dispatcher is None:
-        settings.blas_types = settings.other_types = settings.fortran = math.inf
+        settings.blas_types = settings.other_types = settings.fortran = Small.entries = math.inf
         return
     session = dispatcher.session
     settings.main_thread = threading.main_thread().ident
     settings.blas_types = min(session.pinned_volume, TINY_VOLUME)
     settings.other_types = min(session.pinned_volume, _LOOP_VOLUME)
     settings.fortran = min(session.pinned_volume, _FORTRAN_VOLUME)
+    Small.entries = (session.least_flops / _MOST_CUBES) ** (2 / 3)
 
 
 def for_caller() -> Dispatcher | None:

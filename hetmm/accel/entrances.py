@@ -7,10 +7,11 @@ that call a copy of the function if the hook leaves the call to it.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from hetmm.errors import HOOK_FILE
 
@@ -19,7 +20,11 @@ def outer({cells}):
     def entrance(*given, **keywords):
         hook = "hook"
         original = "original"
-        if (offer := hook(given, keywords)) is None:
+        try:
+            is_small = {entries} < "Small".entries
+        except (LookupError, TypeError):
+            is_small = False
+        if is_small or (offer := hook(given, keywords)) is None:
             return original(*given, **keywords)
         with offer as found:
             return original(*given, **keywords) if found is None else found
@@ -31,11 +36,16 @@ _replaced: dict[FunctionType, tuple[CodeType, CodeType]] = {}
 """Each function's own code, and ours."""
 
 
-class Hook(Protocol):
-    def __call__(
-        self, given: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> AbstractContextManager[Any] | None:
-        """What wraps the call and gives its result. Either None leaves the call to the original."""
+class Small:
+    entries: float = math.inf
+    """A call whose arrays have fewer goes straight on, in about a third of a microsecond."""
+
+
+class Hook(NamedTuple):
+    offer: Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
+    """Gives what wraps the call and has its result. Either None leaves the call to the original."""
+    arrays: tuple[tuple[int, ...], ...]
+    """For each array that matters, its place among the arguments, and within that argument."""
 
 
 def before(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
@@ -66,13 +76,16 @@ def restore() -> None:
 
 
 def _code(original: Callable[..., Any], hook: Hook, cells: int) -> CodeType:
-    code, given = _template(cells), {"hook": hook, "original": original}
+    code = _template(cells, hook.arrays)
+    given = {"hook": hook.offer, "original": original, "Small": Small}
     return code.replace(co_consts=tuple(given.get(x, x) for x in code.co_consts))
 
 
 @functools.cache
-def _template(cells: int) -> CodeType:
-    source = _SOURCE.format(cells=", ".join(f"cell{i}" for i in range(cells)))
+def _template(cells: int, arrays: tuple[tuple[int, ...], ...]) -> CodeType:
+    paths = ("".join(f"[{place}]" for place in each) for each in arrays)
+    entries = " + ".join(f"getattr(given{path}, 'size', 0)" for path in paths)
+    source = _SOURCE.format(cells=", ".join(f"cell{i}" for i in range(cells)), entries=entries)
     code = compile(source, HOOK_FILE, "exec")
     for _ in "outer", "entrance":
         code = next(x for x in code.co_consts if isinstance(x, CodeType))

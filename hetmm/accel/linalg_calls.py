@@ -70,16 +70,15 @@ def _entrance(wrapper: Any, name: str, replacement: Replacement) -> Any:
 
 
 def _hook(name: str, replacement: Replacement) -> entrances.Hook:
-    rough_flops, current = replacement.rough_flops, dispatch.current
-
-    def hook(
+    def offer(
         given: tuple[Any, ...], keywords: dict[str, Any]
     ) -> AbstractContextManager[Any] | None:
-        dispatcher = current()
-        if not dispatcher or rough_flops(given, keywords) < dispatcher.session.brief_flops:
+        if not (dispatcher := dispatch.current()):
+            return None
+        if replacement.rough_flops(given, keywords) < dispatcher.session.brief_flops[replacement]:
             return None
         if is_under_way.get() or not (request := replacement.request(given, keywords)):
             return None
         return dispatcher.attempt(name, request)
 
-    return hook
+    return entrances.Hook(offer, replacement.arrays)

@@ -170,7 +170,7 @@ def _call(
     keywords: dict[str, Any],
 ) -> Any:
     session = session_of(scheduler)
-    if (flops := ours.rough_flops(given, keywords)) < session.brief_flops:
+    if (flops := ours.rough_flops(given, keywords)) < session.brief_flops[ours]:
         start = perf_counter()
         result = original(*given, **keywords)
         session.record((perf_counter() - start, flops, TOO_BRIEF))

@@ -25,34 +25,31 @@ class Replacement:
         names = code.co_varnames[len(getattr(reader, "args", ())) :]
         self._reader, self._thirds = reader, thirds
         self._matrix, self._sides = (matrix, names[matrix]), sides and (sides, names[sides])
+        self._is_paired = "_and_" in names[matrix]  # a factor, with its pivots or its triangle
+        self.arrays = ((matrix, 0)[: 1 + self._is_paired], *[(sides or 0,)] * bool(sides))
+        """The places of the matrix, and of any sides, among the arguments."""
 
     def rough_flops(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> int:
-        """Enough to tell a brief call, in a third of a microsecond. A list counts for nothing."""
-        place, name = self._matrix
-        a: Any = given[place] if place < len(given) else keywords.get(name)
-        if type(a) is tuple and a:  # a factor, with its pivots or its triangle
-            a = a[0]
+        """Enough to tell a brief call, in under a microsecond. A list counts for nothing."""
         try:
-            order = min(a.shape[-2:])
+            place, name = self._matrix
+            a = given[place] if place < len(given) else keywords[name]
+            order = min((a := a[0] if self._is_paired else a).shape[-2:])
             flops = a.size * (order * self._thirds // 3 + _READING_FLOPS)
             if self._sides:
                 place, name = self._sides
-                flops += 2 * order * (given[place] if place < len(given) else keywords[name]).size
+                b = given[place] if place < len(given) else keywords[name]
+                flops += 2 * order * getattr(b, "size", 0)
         except (AttributeError, LookupError, TypeError, ValueError):
-            return _of_list(a, self._thirds)
+            return 0
         return flops
 
     def request(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> Request | None:
         try:
-            return self._reader(*given, **keywords)
+            request = self._reader(*given, **keywords)
         except (TypeError, ValueError):  # the original says what is wrong, in its own words
             return None
-
-
-def _of_list(a: Any, thirds: int) -> int:
-    """When some argument is not an array."""
-    order = len(a) if isinstance(a, list) or getattr(a, "ndim", 0) == 2 else 0
-    return order * order * (order * thirds // 3 + _READING_FLOPS)
+        return request and request._replace(rough=(self, self.rough_flops(given, keywords)))
 
 
 def replacement(

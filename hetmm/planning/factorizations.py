@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hetmm.planning.machine import BLAS
 from hetmm.planning.plan import Plan
+from hetmm.planning.shapes import Problem
 from hetmm.profiles.schema import rate_at
 
 CHOLESKY, LU, SOLVE = "cholesky", "lu", "solve"
@@ -22,32 +23,32 @@ class _Costs(NamedTuple):
     sides: float
     """Its real flops are oblong·l·k² + cube·k³, and sides·l·k for each column on the right."""
 
-    # The rest are first guesses, from an H100 beside 16 cores.
+    # The rest are first guesses, from an H200 beside 16 cores.
     launches: float
     """The part of a launch's time that each of k columns costs a device."""
     byte_seconds: float
     """What a byte of the matrix costs the original, which copies and transposes on one core."""
     lapack_share: float = 0.5
-    """LAPACK's rate, as a share of a product's."""
+    """LAPACK's rate, as a share of that of a product of a third of the size."""
     reads: float = 0.0
     """A device reads reads·k³ entries of its own memory, in products by a vector."""
 
 
 _COSTS = {
-    CHOLESKY: _Costs(0, 1 / 3, 0, 0.025, 1e-9),
-    LU: _Costs(1, -1 / 3, 0, 0.1, 0.5e-9),
-    SOLVE: _Costs(0, 2 / 3, 2, 0.12, 1e-9),
+    CHOLESKY: _Costs(0, 1 / 3, 0, 0.02, 1e-9),
+    LU: _Costs(1, -1 / 3, 0, 0.055, 0.5e-9),
+    SOLVE: _Costs(0, 2 / 3, 2, 0.06, 1e-9),
     TRIANGLE: _Costs(0, 0, 1, 0.015, 0.1e-9),
     TWO_TRIANGLES: _Costs(0, 0, 2, 0.02, 0.2e-9),
-    QR: _Costs(4, -4 / 3, 0, 0.25, 3e-9, 0.1),
-    QR_FOR_R: _Costs(2, -2 / 3, 0, 0.2, 1.5e-9, 0.1),
-    EIGH: _Costs(0, 10 / 3, 0, 0.7, 1e-9, 0.12, 1 / 3),
-    EIGVALSH: _Costs(0, 4 / 3, 0, 0.6, 1e-9, 0.08, 1 / 3),
-    SVD: _Costs(6, 14, 0, 1.8, 2e-9, 0.15, 4 / 3),
-    SVDVALS: _Costs(2, 2 / 3, 0, 1.3, 1e-9, 0.06, 4 / 3),
-    LSTSQ: _Costs(2, 2, 4, 1.8, 1e-9, 0.06, 4 / 3),
+    QR: _Costs(4, -4 / 3, 0, 0.13, 3e-9, 0.1),
+    QR_FOR_R: _Costs(2, -2 / 3, 0, 0.1, 1.5e-9, 0.1),
+    EIGH: _Costs(0, 10 / 3, 0, 0.5, 1e-9, 0.12, 1 / 3),
+    EIGVALSH: _Costs(0, 4 / 3, 0, 0.45, 1e-9, 0.08, 1 / 3),
+    SVD: _Costs(6, 14, 0, 1.2, 2e-9, 0.15, 4 / 3),
+    SVDVALS: _Costs(2, 2 / 3, 0, 0.9, 1e-9, 0.06, 4 / 3),
+    LSTSQ: _Costs(2, 2, 4, 1.2, 1e-9, 0.06, 4 / 3),
 }
-_LAUNCHES_A_CALL = 30
+_LAUNCHES_A_CALL = 12
 _DEVICE_SHARE = 0.5  # of a product's rate
 _OWN_MEMORY = 40  # times as fast as data comes from the host
 _HALVED_ON_HOST = 4  # times as long as if it fitted
@@ -95,7 +96,7 @@ def seconds(operation: str, plan: Plan) -> float:
     matrix_bytes = problem.m * problem.k * problem.itemsize
     if plan.engines == (BLAS,):
         rates = host.float32_blas if problem.real_bytes == 4 else host.float64_blas
-        arithmetic = problem.flops / (costs.lapack_share * rate_at(rates, order))
+        arithmetic = problem.flops / (costs.lapack_share * rate_at(rates, order / 3))
         return arithmetic + problem.count * matrix_bytes * costs.byte_seconds
     device = next(each for each in machine.accelerators if each.name in plan.engines)
     link, rate = device.profile.link, rate_at(device.kernels(problem)[0].rates, order / 2)
@@ -103,5 +104,11 @@ def seconds(operation: str, plan: Plan) -> float:
     work = max(problem.flops / (_DEVICE_SHARE * rate), problem.least_bytes / crossing)
     work += costs.reads * order**3 * problem.itemsize / (_OWN_MEMORY * crossing)
     fits = matrix_bytes <= min(device.memory_bytes * 3 // 4, device.profile.max_buffer_bytes)
-    waiting = problem.count * (_LAUNCHES_A_CALL + costs.launches * order) * link.launch_seconds
+    waiting = launches(operation, problem) * link.launch_seconds
     return waiting + work * (1 if fits else _HALVED_ON_HOST)
+
+
+def launches(operation: str, problem: Problem) -> float:
+    """Its time on a device, besides the arithmetic and the copying, in a profile's launches."""
+    columns = min(problem.m, problem.k)
+    return problem.count * (_LAUNCHES_A_CALL + _COSTS[operation].launches * columns)

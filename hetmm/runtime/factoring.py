@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from math import inf
@@ -40,6 +40,7 @@ _Result = TypeVar("_Result")
 
 _OUT_OF_MEMORY_RETRIES = 6
 _WORTH_HALVING_BYTES = 128 << 20  # with less, the pieces are too small to beat LAPACK
+_USUAL_LAUNCH_SECONDS = 1.2e-4  # as in the profiles of the H100 and H200
 _COMPILE_SECONDS = 5.0  # of the leaves, with no cache, measured on an H100
 
 _UNKNOWN = Choice(False, ON_HOST, "The original ran it, since the engines take no such arguments.")
@@ -59,6 +60,8 @@ class Request(NamedTuple):
     workload: Workload
     run: Callable[[Factoring], Any]
     """Gives the call's result, or None if the original must do it after all."""
+    rough: tuple[Hashable, int] = None, 0
+    """The function, and its flops as they are compared with `Session.brief_flops`."""
 
 
 @contextlib.contextmanager
@@ -74,7 +77,10 @@ def attempt(session: Session, request: Request | None) -> Iterator[Any]:
         if not (request and (choice.on_devices or watched)):
             with session.sparing_cores():
                 yield None
-            session.ran_on_numpy(choice, flops, start)
+            session.record((seconds := perf_counter() - start, flops, choice))
+            if session.observe(choice, seconds) and request:
+                function, rough_flops = request.rough
+                session.brief_flops[function] = min(rough_flops + 1, session.unplanned_volume)
             return
         recorded, shown = session.recording(request.workload, start), session.runner.watching
         with recorded as recording, shown("Factoring", flops) as progress:
@@ -103,6 +109,9 @@ class _Operation(routing.Operation):
 
     def seconds(self, plan: Plan) -> float:
         return factorizations.seconds(self.name, plan)
+
+    def least_seconds(self, problem: Problem) -> float:
+        return factorizations.launches(self.name, problem) * _USUAL_LAUNCH_SECONDS
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from hetmm.runtime.starting import Starter, kind_of
 _CALL_SECONDS = 2.5e-4  # about the least that any device takes over a call, whatever its size
 _UNSEEN_SECONDS = 2e-3  # choosing and observing take a fiftieth of a call this long
 _START_SECONDS = 0.4  # what a GPU's start and its driver's exit take from a program, measured
+_TINY_FLOPS = 2**26  # LAPACK takes a millisecond or two over these, which no device clearly beats
 _LONG_SECONDS = 0.3  # NumPy sees no Ctrl-C during a product, and a plan costs one this long nothing
 
 _FORKED = "BLAS ran it, since OpenCL does not survive a fork."
@@ -46,7 +48,7 @@ _MATRIX = Side(stacked=False)
 class Operation:
     """A kind of call, whose times are kept apart from those of other kinds.
 
-    One that is not a product overrides `seconds`, and gives as its sizes those of a product with
+    One that is not a product overrides its times, and gives as its sizes those of a product with
     about as many flops and entries.
     """
 
@@ -62,6 +64,10 @@ class Operation:
     def seconds(self, plan: Plan) -> float:
         """The first guess at its time on the engines of this plan, which is for that product."""
         return plan.predicted_seconds
+
+    def least_seconds(self, problem: Problem) -> float:
+        """About what any device takes over it, besides the arithmetic and the copying."""
+        return _CALL_SECONDS
 
 
 @functools.cache
@@ -134,6 +140,9 @@ class Router:
         self._tiny = dict.fromkeys(FLOPS_PER_TERM, min(TINY_VOLUME, self.unplanned_volume))
         self.brief_volumes = self._tiny.copy()
         """By type: a product of plain matrices with less m·n·k is NumPy's, and is not timed."""
+        self.least_flops = least = min(_TINY_FLOPS, self.unplanned_volume)
+        self.brief_flops = defaultdict[Hashable, float](lambda: least)
+        """The same for each function of linalg."""
 
     def choose(
         self, operation: Operation, dtype: np.dtype, sizes: Sizes, only: Restriction = ANY
@@ -159,25 +168,28 @@ class Router:
         why, long = entry.why or standing, entry.long
         return Choice(False, ON_HOST, why, self._is_as_given(long), long, entry, dtype, work)
 
-    def observe(self, choice: Choice, seconds: float) -> None:
-        """`seconds` is all that the caller waited, planning included."""
+    def observe(self, choice: Choice, seconds: float) -> bool:
+        """`seconds` is all that the caller waited. True if such calls are too brief to route."""
         side, _, _, as_given, _, entry, dtype, work = choice
         if entry is None:
-            return
+            return False
         entry.race.observe(side, work, seconds)
         due, _, (on_blas, on_devices), (timed, _) = entry.race.standing
         saving = _saving(on_blas, on_devices) * work
         self._savable_seconds += saving if entry.why else 0.0
         brief = _CALL_SECONDS if due or saving else _UNSEEN_SECONDS
-        if as_given and timed and on_blas * work < brief and entry.plain and dtype in self._tiny:
+        is_brief = as_given and timed and on_blas * work < brief
+        if is_brief and entry.plain and dtype in self._tiny:
             volume = max(self.brief_volumes[dtype], work + 1)
             self.brief_volumes[dtype] = min(volume, self.unplanned_volume)
+        return is_brief
 
     def _begin_again(self) -> None:
         """Engines have come or gone, so every race does."""
         self._version, self._table, rules = self._roster.version, {}, self._plans.machine(ON_HOST)
         self._is_bound = self._options.deterministic or (rules.k0, rules.k1) != (None, None)
         self.brief_volumes |= self._tiny
+        self.brief_flops.clear()
 
     def _is_as_given(self, long: bool) -> bool:
         return not (self._plans_all or (long and self._options.winograd))
@@ -211,7 +223,7 @@ class Router:
             devices, on_devices = " with ".join(plan.engines), operation.seconds(plan)
         elif why in (_TOO_SOON, _STARTING):  # any device would wait for the host to copy A, B and C
             copying = plans.machine(ON_HOST).host.packing_bytes_per_second
-            on_devices = _CALL_SECONDS + problem.least_bytes / copying
+            on_devices = operation.least_seconds(problem) + problem.least_bytes / copying
         else:
             on_devices = math.inf
         race = Race((on_blas / work, on_devices / work), open_=not why)

@@ -35,7 +35,6 @@ from hetmm.runtime.starting import Starter
 from hetmm.runtime.trace import Trace
 
 _ROOM_TO_OVERFLOW = 2**12  # for rounding, complex numbers and the sums of Winograd's recursion
-_BRIEF_FLOPS = 2**26  # LAPACK takes a millisecond or two over these, which no device clearly beats
 _WORTH_SCANNING_BYTES = 256 << 10
 
 
@@ -64,8 +63,7 @@ class Session:
         self.choose, self.sparing_cores = router.choose, self.starter.sparing_cores
         self.brief_volumes = router.brief_volumes
         self.pinned_volume, self.unplanned_volume = router.pinned_volume, router.unplanned_volume
-        self.brief_flops = min(_BRIEF_FLOPS, self.unplanned_volume)
-        """A factorization or a solve with fewer goes to its original, and is not routed."""
+        self.brief_flops, self.least_flops = router.brief_flops, router.least_flops
         weakref.finalize(self, _close, self.starter, self.engines, ending=True)
 
     def confine(self, allotment: Allotment) -> None:
@@ -92,10 +90,11 @@ class Session:
     def choose_product(self, problem: Problem, only: Restriction = ANY) -> Choice:
         return self.choose(*routing.described(problem), only)
 
-    def observe(self, choice: Choice, seconds: float) -> None:
-        self.router.observe(choice, seconds)
+    def observe(self, choice: Choice, seconds: float) -> bool:
+        is_brief = self.router.observe(choice, seconds)
         if self.roster.news:
             self.tell_news()
+        return is_brief
 
     def ran_on_numpy(self, choice: Choice | None, flops: int, start: float) -> None:
         """Leave the report of a call that NumPy did. One with no choice was too brief for one."""

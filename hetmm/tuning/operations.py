@@ -18,7 +18,7 @@ from hetmm.tuning.benchmark import WITH_SIDES, CheckedProduct, Row, Shape, gauss
 from hetmm.tuning.output import format_engines
 
 _PROBES = 4
-_REPEATS, _LEAST_SECONDS, _ENOUGH_SECONDS = 5, 0.05, 2.0
+_REPEATS, _BRIEF_SECONDS, _LONG_SECONDS = 5, 0.05, 1.0  # so many runs, within these in all
 _TOLERANCE = 30  # in √n·eps, which LAPACK meets ten times over
 
 
@@ -53,7 +53,10 @@ class CheckedOperation:
         """The median time, and the larger error of the first run and the last."""
         runs: list[float] = []
         worst = self.error(function(*self.arguments)) if warm_up else 0.0
-        while sum(runs) < (_LEAST_SECONDS if len(runs) >= _REPEATS else _ENOUGH_SECONDS):
+        least = 3 if warm_up else 1
+        while len(runs) < least or sum(runs) < (
+            _BRIEF_SECONDS if len(runs) >= _REPEATS else _LONG_SECONDS
+        ):
             answer = None  # so that the call may use its memory again
             start = time.perf_counter()
             answer = function(*self.arguments)

@@ -150,9 +150,12 @@ class Commands:
 
     def check_next(self) -> bool:
         """Check the oldest, if it has ended."""
-        if not self.unchecked or self.unchecked[0][1].get_info(STATUS) > 0:
+        if not self.unchecked or (status := (command := self.unchecked[0])[1].get_info(STATUS)) > 0:
             return False
-        self.check_until(self.checked + 1)
+        if status or command[2] or command[3]:  # or else there is nothing to raise or to count
+            self.check(command)
+        self.unchecked.popleft()
+        self.checked += 1
         return True
 
     def check(self, command: Command) -> None:

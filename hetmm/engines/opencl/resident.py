@@ -351,7 +351,10 @@ class Resident:
 
     def _wait(self) -> None:
         self._check()
-        if self._bands.advance():
+        checked = self._commands.checked
+        while self._commands.check_next():
+            pass
+        if self._bands.advance() or self._commands.checked > checked:
             self._idling.end()
         else:
             self._queue.flush()

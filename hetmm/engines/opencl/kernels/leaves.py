@@ -25,6 +25,7 @@ _VIEW = None, np.uint64, np.int32, np.int32, np.uint32, np.uint32, np.uint32
 _BAND = *_VIEW, None, np.uint32, np.uint32, np.uint32, None
 _POSTS_BYTES = 2 * 8 * (3 + 64)  # for each 256 rows, in LU. QR needs less, but for two more
 _MOST_REFLECTING = 256  # work-groups, since each reads the posts of them all
+_ROOTS = 8  # as in secular.cl
 _FAR = 2**30  # beyond any diagonal
 
 
@@ -195,7 +196,7 @@ class Leaves:
         return launches
 
     def find_roots(self, table: View, count: int, reach: float) -> list[Launch]:
-        roots = Launch(self._roots, self._items(1, count), *table, count, reach)
+        roots = Launch(self._roots, -(-count // _ROOTS) * self.group_size, *table, count, reach)
         return [roots, Launch(self._weights, count, *table, count)]
 
     def make_vectors(self, table: View, count: int, u: View, rotations: int) -> Launch:
