@@ -53,7 +53,12 @@ def before(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
     return FunctionType(_code(original, hook, 0), {})
 
 
+def is_entered(function: Callable[..., Any]) -> bool:
+    return function in _replaced
+
+
 def enter(function: FunctionType, hook: Hook) -> None:
+    """`function` must not be a wrapper of another."""
     if function in _replaced:
         return
     own, defaults, cells = function.__code__, function.__defaults__, function.__closure__
@@ -61,7 +66,7 @@ def enter(function: FunctionType, hook: Hook) -> None:
     original.__kwdefaults__ = function.__kwdefaults__
     ours = _code(original, hook, len(own.co_freevars)).replace(co_name=own.co_name)
     _replaced[function] = own, ours
-    vars(function).setdefault("__wrapped__", original)  # for its signature and its source
+    vars(function)["__wrapped__"] = original  # for its signature and its source
     function.__code__ = ours
 
 
@@ -70,8 +75,7 @@ def restore() -> None:
     for function, (own, ours) in _replaced.items():
         if function.__code__ is ours:
             function.__code__ = own
-            if getattr(vars(function).get("__wrapped__"), "__code__", None) is own:
-                del vars(function)["__wrapped__"]
+            vars(function).pop("__wrapped__", None)
     _replaced.clear()
 
 

@@ -6,6 +6,7 @@ They stand at the entrances, before any scan or copy of the arguments, which one
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -44,8 +45,8 @@ def hook_functions(module: ModuleType) -> None:
     for name, replacement in MODULES[module.__name__].items():
         if not (function := getattr(module, name, None)):
             raise Unrecognised("it is still being imported")
-        if not isinstance(function, FunctionType):  # NumPy's, behind `__array_function__`
-            function = getattr(function, "__wrapped__", None)
+        # Past NumPy's `__array_function__`, and past SciPy's loop over a stack.
+        function = inspect.unwrap(function, stop=entrances.is_entered)
         # A function of anyone else's that has been put there may call the original, or may not.
         if isinstance(function, FunctionType) and function.__module__.startswith(module.__name__):
             entrances.enter(function, _hook(name, replacement))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from hetmm.runtime.factoring import Request
+from hetmm.runtime.factoring import Factoring, Request
 
 Reader = Callable[..., Request | None]
 """Has the parameters of an original. It reads no entry of a matrix, and changes nothing."""
@@ -60,6 +61,38 @@ def replacement(
     `matrix` and `sides` are the places of those parameters.
     """
     return functools.partial(Replacement, thirds, matrix, sides)
+
+
+def over_stacks(reader: Reader) -> Reader:
+    """Lets a reader of one matrix take a stack. If any of them fails, the original gets all."""
+
+    def read(a: Any, *given: Any, **keywords: Any) -> Request | None:
+        if (stack := plain(a)) is None or stack.ndim <= 2:
+            return reader(a, *given, **keywords)
+        shape, stack = stack.shape[:-2], np.broadcast_to(stack, stack.shape)  # so read-only
+
+        def run(call: Factoring) -> Any:
+            results = []
+            for index in np.ndindex(shape):
+                try:
+                    results.append(reader(stack[index], *given, **keywords).run(call))  # type: ignore[union-attr]
+                except np.linalg.LinAlgError:
+                    return None
+                if results[-1] is None:
+                    return None
+            return _stacked(results, shape)
+
+        first = reader(stack[(0,) * len(shape)], *given, **keywords)
+        return first and Request(first.workload._replace(matrices=math.prod(shape)), run)
+
+    return read
+
+
+def _stacked(results: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    if isinstance(first := results[0], tuple):
+        parts = [_stacked(each, shape) for each in zip(*results, strict=True)]
+        return getattr(type(first), "_make", tuple)(parts)
+    return np.stack(results).reshape(shape + np.shape(first))
 
 
 def plain(given: Any) -> ndarray | None:

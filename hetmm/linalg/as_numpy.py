@@ -11,7 +11,7 @@ import numpy as np
 from numpy import linalg
 
 from hetmm.linalg import arguments, lapack, orthogonal
-from hetmm.linalg.arguments import replacement
+from hetmm.linalg.arguments import over_stacks, replacement
 from hetmm.planning.factorizations import (
     CHOLESKY,
     EIGH,
@@ -97,6 +97,7 @@ def det(a: Any) -> Request | None:
 
 
 @replacement(6)
+@over_stacks
 def qr(a: Any, mode: str = "reduced") -> Request | None:
     def run(call: Factoring) -> Any:
         if mode == "raw":
@@ -122,11 +123,12 @@ def _eigh(vectors: bool, a: Any, UPLO: str = "L") -> Request | None:
     return _request(EIGH if vectors else EIGVALSH, run, a)
 
 
-eigh = replacement(10)(functools.partial(_eigh, True))
-eigvalsh = replacement(6)(functools.partial(_eigh, False))
+eigh = replacement(10)(over_stacks(functools.partial(_eigh, True)))
+eigvalsh = replacement(6)(over_stacks(functools.partial(_eigh, False)))
 
 
 @replacement(12)
+@over_stacks
 def svd(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Request | None:

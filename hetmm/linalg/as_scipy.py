@@ -16,7 +16,7 @@ from hetmm.errors import warn_caller
 from hetmm.host import blocks
 from hetmm.host.copier import Channel
 from hetmm.linalg import arguments, lapack
-from hetmm.linalg.arguments import are_flags, replacement
+from hetmm.linalg.arguments import are_flags, over_stacks, replacement
 from hetmm.linalg.lapack import Style
 from hetmm.planning.factorizations import CHOLESKY, LU, SOLVE, TRIANGLE, TWO_TRIANGLES, Workload
 from hetmm.runtime.factoring import Factoring, Request
@@ -48,8 +48,8 @@ def _cholesky(
     return request_for(CHOLESKY, run, a)
 
 
-cholesky = replacement(1)(functools.partial(_cholesky, True))
-cho_factor = replacement(1)(functools.partial(_cholesky, False))
+cholesky = replacement(1)(over_stacks(functools.partial(_cholesky, True)))
+cho_factor = replacement(1)(over_stacks(functools.partial(_cholesky, False)))
 
 
 @replacement(0, sides=1)
@@ -119,6 +119,7 @@ def lu_solve(
 
 
 @replacement(2)
+@over_stacks
 def lu(
     a: Any,
     permute_l: bool = False,
@@ -147,6 +148,7 @@ def lu(
 
 
 @replacement(2)
+@over_stacks
 def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Request | None:
     def run(call: Factoring) -> Any:
         if (pivots := lapack.signed_pivots(call, a)) is None:
@@ -186,6 +188,7 @@ def solve(
 
 
 @replacement(6)
+@over_stacks
 def inv(
     a: Any,
     overwrite_a: bool = False,
@@ -225,6 +228,8 @@ def _solution(
     if not rcond:
         raise LinAlgError("A singular matrix detected: slice(s) [0] are singular.")
     if rcond < np.finfo(call.dtype).eps:
+        if call.workload.matrices > 1:
+            return None  # the original's one warning names them all
         _warn(f"An ill-conditioned matrix detected: slice 0 has rcond = {rcond}.")
     if b is None and assumed in (None, "pos"):  # SciPy's inverse is as symmetric as the matrix
         for conjugated in (True, False)[: 1 + (call.dtype.kind == "c")]:

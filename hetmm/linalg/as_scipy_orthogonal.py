@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hetmm.linalg import arguments, orthogonal
-from hetmm.linalg.arguments import are_flags, replacement
+from hetmm.linalg.arguments import are_flags, over_stacks, replacement
 from hetmm.linalg.as_scipy import common_type, is_old, request_for
 from hetmm.linalg.lapack import Style
 from hetmm.planning.factorizations import (
@@ -26,6 +26,7 @@ _NOT_GIVEN: Any = object()
 
 
 @replacement(6)
+@over_stacks
 def qr(
     a: Any,
     overwrite_a: bool = False,
@@ -92,6 +93,7 @@ def eigh(
 
 
 @replacement(12)
+@over_stacks
 def svd(
     a: Any,
     full_matrices: bool = True,

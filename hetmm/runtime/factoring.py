@@ -84,8 +84,10 @@ def attempt(session: Session, request: Request | None) -> Iterator[Any]:
             return
         recorded, shown = session.recording(request.workload, start), session.runner.watching
         with recorded as recording, shown("Factoring", flops) as progress:
-            dtype, found = np.dtype(request.workload.dtype), None
-            call = Factoring(session, dtype, choice.only, recording, progress)
+            call, found = (
+                Factoring(session, request.workload, choice.only, recording, progress),
+                None,
+            )
             recording.explain(choice, 2 * flops)  # over the reasons of any products within it
             try:
                 with contextlib.suppress(MemoryError):  # the original may need less
@@ -168,12 +170,13 @@ class Factoring:
     def __init__(
         self,
         session: Session,
-        dtype: np.dtype,
+        workload: Workload,
         only: Restriction,
         recording: Recording,
         progress: Progress | None,
     ) -> None:
-        self.dtype, self.warnings, self.empty = dtype, recording.warnings, session.empty
+        self.workload, self.warnings, self.empty = workload, recording.warnings, session.empty
+        self.dtype = dtype = np.dtype(workload.dtype)
         self.building_seconds = 0.0
         self._session, self._only, self._cancelled = session, only, False
         self._recording, self._progress = recording, progress
