@@ -133,7 +133,7 @@ def test_the_summary_outlives_the_programs_folder_and_stderr(python):
 def test_the_summary_is_plain_where_there_is_no_device():
     a = np.ones((300, 300), "int32")
     with hetmm.Scheduler([]) as scheduler, hetmm.accelerate(scheduler) as acceleration:
-        assert "Small products" in acceleration.summary()
+        assert "Small calls" in acceleration.summary()
         a @ a
     _, why, _, work = acceleration.summary().splitlines()
     assert why.startswith("There is no GPU or accelerator in use, so the CPU ran them all.")

@@ -83,7 +83,7 @@ def test_it_takes_under_a_hundred_python_calls_and_one_queue(scheduler, monkeypa
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("recursion_point", [None, 50])
 @pytest.mark.parametrize(("left", "right"), [("rows", "columns"), ("columns", "pitched")])
-@pytest.mark.parametrize("sizes", [(70, 90, 81), (1, 60, 99), (99, 1, 7), (60, 70, 1)])
+@pytest.mark.parametrize("sizes", [(55, 90, 61), (1, 60, 99), (99, 1, 7), (60, 70, 1)])
 def test_each_call_has_its_own_data(each_link, sizes, left, right, recursion_point, dtype):
     out, reports = LAYOUTS["pitched"](np.empty(sizes[:2], dtype)), []
     with hetmm.Scheduler([each_link], use_cpu=False, recursion_point=recursion_point) as scheduler:

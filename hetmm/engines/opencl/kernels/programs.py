@@ -78,7 +78,7 @@ class Launch:
         kernel = self._entry.kernel
         if self._arguments:
             kernel.set_args(*self._arguments)
-        return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, self._offset, after)
+        return cl.enqueue_nd_range_kernel(queue, kernel, *self._sizes, self._offset, wait_for=after)
 
 
 def _kernel(program: cl.Program, name: str, types: Sequence[type | None]) -> cl.Kernel:
