@@ -122,6 +122,8 @@ def _cases() -> Iterator[Case]:
     yield Case("inv", 16384, (PEER,))
     yield from (Case("qr", 2048, (PEER,), rows=65536), Case("qr", 8192, (PEER,)))
     yield Case("qr", 2048, (), "limited", memory_share=0.25, rows=65536)
+    yield from (Case("svd", 1024, RIVALS, rows=65536), Case("lstsq", 1024, (LAPACK,), rows=65536))
+    yield Case("svd", 4096, (PEER,))
     for n in 1024, 4096, 8192:
         yield Case("eigh", n, RIVALS)
         if n > 1024:
@@ -130,8 +132,6 @@ def _cases() -> Iterator[Case]:
     yield Case("eigh", 8192, (LAPACK,), "clustered", prepare=_of_clusters)
     yield Case("eigh", 8192, (LAPACK,), "kernel", prepare=_of_kernel)
     yield Case("eigh", 8192, (LAPACK,), "complex", "complex128")
-    yield from (Case("svd", 1024, RIVALS, rows=65536), Case("lstsq", 1024, (LAPACK,), rows=65536))
-    yield Case("svd", 4096, (PEER,))
 
 
 def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]:
@@ -160,6 +160,7 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
             if changes:
                 scheduler.close()
             if peer and PEER in case.rivals:
+                let_blas_rest()
                 row[PEER] = operation.score(peer.function_for(operation))
             if LAPACK in case.rivals and LAPACK not in arguments.without:
                 row[LAPACK] = operation.score(function, warm_up=False)
