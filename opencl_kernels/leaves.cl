@@ -156,10 +156,11 @@ KERNEL substitute(VIEW_ARGUMENTS(t), VIEW_ARGUMENTS(b), uint unit) {
 // Factors the square on the diagonal at `top`, when the rows above it are done. A pivot that is not
 // positive stays on the diagonal, for the host to find. Everything after it is then meaningless.
 INLINE void factor_square(View u, View adjoint, uint top, __local Square *squares) {
-    entry own[SHARE];
+    entry own[SHARE], taken[SHARE];  // summed apart, so that a large entry is rounded only once
     remainder_of(own, u, adjoint, u, top, top, top, squares);
+    EACH_SHARE(s) taken[s] = ZERO;
     ONE_BY_ONE for (uint j = 0; j < SIDE; j++) {
-        EACH_SHARE(s) if (ROW(s) == j) squares[0].at[j][COLUMN] = own[s];
+        EACH_SHARE(s) if (ROW(s) == j) squares[0].at[j][COLUMN] = own[s] + taken[s];
         SYNC_GLOBAL;
         if (ITEM < SIDE) {
             real pivot = real_part(squares[0].at[j][j]);
@@ -167,8 +168,8 @@ INLINE void factor_square(View u, View adjoint, uint top, __local Square *square
             squares[1].at[j][COLUMN] = COLUMN == j ? from_real(pivot > 0 ? root(pivot) : pivot) : x;
         }
         SYNC;
-        EACH_SHARE(s)
-            own[s] = less(own[s], conjugate(squares[1].at[j][ROW(s)]), squares[1].at[j][COLUMN]);
+        __local entry *row = squares[1].at[j];
+        EACH_SHARE(s) taken[s] = less(taken[s], conjugate(row[ROW(s)]), row[COLUMN]);
     }
     EACH_SHARE(s)
         if (COLUMN >= ROW(s)) put(u, top + ROW(s), top + COLUMN, squares[1].at[ROW(s)][COLUMN]);

@@ -33,7 +33,7 @@ class Saboteur:
         launch, self_check = cl.enqueue_nd_range_kernel, trials.self_check
 
         def unreliable_launch(queue, kernel, *arguments, wait_for):
-            multiplies = kernel.function_name == "multiply"
+            multiplies = kernel.function_name in ("multiply", "subtract")
             self.strike("launch" if multiplies else "prepare")
             if not (multiplies and self.is_due("status")):
                 return launch(queue, kernel, *arguments, wait_for=wait_for)

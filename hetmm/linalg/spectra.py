@@ -7,14 +7,12 @@ spectrum for its convergence, and none is random.
 
 from __future__ import annotations
 
-import contextvars
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from hetmm.engines.matrices import RUN, DevicePlace, Matrix, Merging, Reduction
-from hetmm.host import blocks
 from hetmm.linalg import halving
 from hetmm.linalg.halving import half, qr, reflect
 
@@ -56,9 +54,8 @@ def eigh(a: Matrix, room: Room, wanted: range, stride: int = 1) -> np.ndarray | 
     if not 0 < largest < math.inf:
         return None
     unit = 2.0 ** math.frexp(largest)[1]
-    diagonal, beside = diagonal / unit, beside / unit
-    halves = _Tridiagonal(place, work, third, beside, _leaves(diagonal, beside), float(limits.eps))
-    values = halves.solve(second, vectors) * unit / scale
+    halves = _Tridiagonal(place, work, third, float(limits.eps))
+    values = halves.solve(diagonal / unit, beside / unit, second, vectors) * unit / scale
 
     if count := len(wanted):
         place.assign(z := vectors.part(0, 0, -1, count), second.part(0, wanted.start, -1, count))
@@ -104,46 +101,30 @@ def svd(a: Matrix, pair: Matrix, room: Room, *outputs: Matrix) -> np.ndarray | N
     return np.maximum(-values[:n], 0) + 0
 
 
-def _leaves(diagonal: np.ndarray, beside: np.ndarray) -> dict[int, Any]:
-    """By first row, the eigenvalues and vectors of the leaves into which the matrix is torn."""
-
-    def spans(start: int, n: int) -> list[slice]:
-        h = half(n) if n > _LEAF else 0
-        return spans(start, h) + spans(start + h, n - h) if h else [slice(start, start + n)]
-
-    def solve(span: slice) -> None:
-        leaf = np.diag(diagonal[span]) + np.diag(beside[span][: len(diagonal[span]) - 1], -1)
-        leaf[0, 0] -= links[span.start]
-        leaf[-1, -1] -= links[span.stop]
-        found[span.start] = context.copy().run(np.linalg.eigh, leaf)
-
-    found, links = dict[int, Any](), np.r_[0, abs(beside), 0]
-    context = contextvars.copy_context()  # in which the hooks leave a call alone
-    blocks.in_threads(solve, spans(0, len(diagonal)))
-    return found
-
-
 class _Tridiagonal(NamedTuple):
-    """A real one, whose entries are under 1."""
-
     place: DevicePlace
     table: Matrix
     merger: Matrix
     """Room for the eigenvectors of a merge, in terms of those of its halves."""
-    beside: np.ndarray
-    leaves: dict[int, Any]
     eps: float
 
-    def solve(self, z: Matrix, spare: Matrix) -> np.ndarray:
-        """The eigenvalues of the part that lies where `z` does, which gets the vectors."""
-        place, n = self.place, z.rows
-        if n <= _LEAF:
-            values, vectors = self.leaves[z.row]
+    def solve(
+        self, diagonal: np.ndarray, beside: np.ndarray, z: Matrix, spare: Matrix
+    ) -> np.ndarray:
+        """The eigenvalues of a real matrix whose entries are under 1. `z` gets the vectors."""
+        place, n = self.place, len(diagonal)
+        if n <= _LEAF:  # one at a time: OpenBLAS is many times slower if threads call it at once
+            values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
             place.write(z, vectors)
             return values
         h = half(n)
-        link, first, last = self.beside[z.row + h - 1], spare.part(0, 0, h, h), spare.part(h, h)
-        poles = np.r_[self.solve(first, z.part(0, 0, h, h)), self.solve(last, z.part(h, h))]
+        link, diagonal = beside[h - 1], diagonal.copy()
+        diagonal[h - 1 : h + 1] -= abs(link)
+        first, last = spare.part(0, 0, h, h), spare.part(h, h)
+        poles = np.r_[
+            self.solve(diagonal[:h], beside[: h - 1], first, z.part(0, 0, h, h)),
+            self.solve(diagonal[h:], beside[h:], last, z.part(h, h)),
+        ]
         ends = place.read(first.part(h - 1, 0))[0], place.read(last.part(0, 0, 1))[0]
         weights = np.r_[ends[0], np.sign(link) * ends[1]].real * abs(link) ** 0.5
         values = self._merge(poles, weights, u := self.merger.part(0, 0, n, n))

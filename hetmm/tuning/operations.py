@@ -19,7 +19,7 @@ from hetmm.tuning.output import format_engines
 
 _PROBES = 4
 _REPEATS, _BRIEF_SECONDS, _LONG_SECONDS = 5, 0.05, 1.0  # so many runs, within these in all
-_TOLERANCE = 30  # in √n·eps, which LAPACK meets ten times over
+_TOLERANCE = 30  # in √n·eps. LAPACK's LU comes to a third of that at n = 16384
 
 
 @dataclass(frozen=True, eq=False)
