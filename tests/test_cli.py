@@ -18,7 +18,8 @@ from command_line import hetmm_command
 import hetmm
 from hetmm.engines import hardware
 from hetmm.tuning.benchmark import CheckedProduct, Shape
-from hetmm.tuning.flags import add_scheduler_flags, scheduler_options
+from hetmm.tuning.flags import OPERATIONS, add_scheduler_flags, scheduler_options
+from hetmm.tuning.operations import checked
 
 EVERY_FLAG = (
     "--devices 0,1 --no-cpu --memory-limit 2GiB --k0 0 --k1 900 --recursion-point 500 "
@@ -98,6 +99,7 @@ def test_memory_limit_units(text, limit):
         ("plan 1 2 3 --devices 99", "99"),
         ("plan 1 2 3 --profile absent", "absent"),
         ("bench 4x5", "MxNxK"),
+        ("bench 4x5x6 --operation qr", "MxN"),
         ("bench 0", "at least 1"),
     ],
 )
@@ -182,6 +184,25 @@ def test_bench_prints_nothing_but_json_when_asked(device):
     assert hetmm.devices()[device].name in row["hetmm"]["ran_on"]
     assert row["ratio"] == row["numpy"]["seconds"] / row["hetmm"]["seconds"]
     assert 0 < row["hetmm"]["error"] < 1e-14
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_bench_times_and_checks_each_operation(device, operation):
+    size = "70x40" if operation in ("qr", "lstsq", "svd") else "40"
+    flags = f"--operation {operation} --dtype complex128 --json --devices {device} --no-cpu"
+    [row] = json.loads(hetmm_command(f"bench {size} {flags}").out)["rows"]
+    assert (row["operation"], row["n"]) == (operation, 40)
+    assert hetmm.devices()[device].name in row["hetmm"]["ran_on"]
+    assert max(row["hetmm"]["error"], row["numpy"]["error"]) < 1e-13
+
+
+@pytest.mark.parametrize("operation", OPERATIONS[1:])
+def test_one_wrong_entry_fails_the_check_of_any_operation(operation):
+    problem = checked(Shape(60, 60, 60, "float64", operation=operation))
+    answer = problem.function_of(np.linalg)(*problem.arguments)
+    assert problem.error(answer) < problem.tolerance
+    (answer[0] if isinstance(answer, tuple) else answer).flat[7] += 1e-6
+    assert problem.error(answer) > problem.tolerance
 
 
 def test_bench_cut_short_still_shows_what_it_measured():

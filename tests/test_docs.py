@@ -14,7 +14,7 @@ import hetmm
 from experiments.scaling.launcher import run_python
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLUSTERS = ROOT / "docs" / "clusters.md"
 
 
@@ -69,7 +69,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-@pytest.mark.parametrize("name", ["scheduler", "batch", "accel", "profiles.kernels"])
+@pytest.mark.parametrize("name", ["scheduler", "linalg", "batch", "accel", "profiles.kernels"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"hetmm.{name}"))
     assert results.attempted

@@ -22,6 +22,17 @@ def test_the_direct_path_and_the_pipeline(each_link, options):
             assert launches(scheduler)
 
 
+def test_numpys_own_solves_and_factorizations(device):
+    a = (A[:40] @ A[:40].T).astype(float)
+    calls = {"cholesky": (), "solve": (a[0],), "slogdet": (), "qr": (), "eigvalsh": (), "pinv": ()}
+    expected = {name: getattr(np.linalg, name)(a, *rest) for name, rest in calls.items()}
+    with hetmm.Scheduler([device], use_cpu=False) as scheduler, hetmm.accelerate(scheduler) as seen:
+        for name, rest in calls.items():
+            assert np.allclose(getattr(np.linalg, name)(a, *rest), expected[name])
+    assert "6 calls of linalg" in seen.summary()
+    assert "on BLAS" not in seen.summary()
+
+
 def test_blas_in_steps_on_fewer_threads():
     with hetmm.Scheduler([], recursion_point=80) as scheduler, processor.blas_held_to(1):
         assert np.array_equal(scheduler.gemm(A, B, A @ B, beta=2), 3 * A @ B)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -225,6 +226,20 @@ def test_only_what_matters_crosses_and_only_once(s):
     linalg.slogdet(a, scheduler=s)
     [counts] = s.report.engines
     assert (counts.bytes_to_device, counts.bytes_from_device) == (a.nbytes, 8 * len(a))
+
+
+@pytest.mark.parametrize(("name", "copies"), [("cholesky", 1), ("inv", 1), ("slogdet", 0)])
+def test_the_host_holds_nothing_large_but_the_result(s, name, copies):
+    a = definite(512)
+    getattr(linalg, name)(a[:9, :9], scheduler=s)
+    tracemalloc.start()
+    try:
+        getattr(linalg, name)(a, scheduler=s)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert ran(s)
+    assert peak_bytes < (copies + 0.25) * a.nbytes
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from experiments.peers import __main__ as benchmark
+from experiments.peers import linalg
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
 from experiments.peers.products import IntegerShape, product_of
@@ -116,3 +117,15 @@ def test_the_runs_that_count(monkeypatch, seconds, hopeless_seconds, runs, calls
     monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
     timing = Stopwatch(5, hopeless_seconds, burst_seconds=0.5).time(product, multiply)
     assert (timing.status, timing.runs, len(spent)) == ("ok", runs, calls)
+
+
+def test_factorizations_are_timed_on_the_device_and_beside_lapack(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(linalg, "let_blas_rest", lambda: None)
+    monkeypatch.setattr("hetmm.tuning.operations._BRIEF_SECONDS", 0)
+    cases = "solve-64-small", "*kernel", "*cho_solve", "eigh-8192-c*", "svd-65536x1024"
+    flags = "--scale", "0.004", "--devices", str(device), "--no-cpu", "--without", "cuSOLVER"
+    assert linalg.main([*flags, "--json", str(tmp_path / "x.json"), "--cases", *cases]) == 0
+    rows = json.loads((tmp_path / "x.json").read_text())["rows"]
+    assert len(rows) == 8
+    assert all("leaves" in row["hetmm"]["ran_on"] for row in rows)
+    assert sum("LAPACK" in row for row in rows) == 7

@@ -60,6 +60,14 @@ def test_k0_divides_the_sizes_between_blas_and_the_device(device, tmp_path):
     assert (len(rows), on_blas) == (8, [("float32", 40, 50), ("float64", 40, 50)])
 
 
+def test_k0_divides_the_sizes_of_an_operation_too(device, tmp_path):
+    flags = f"--operation solve --values 40 --devices {device} -o s.json --plot s.png"
+    assert hetmm_command(f"sweep k0 30 90 {flags}").status == 0
+    rows = [row for row in saved(tmp_path)["rows"] if row["value"] is not None]
+    assert [(row["n"], row["ran_on"] == "BLAS") for row in rows] == [(30, True), (90, False)]
+    assert hetmm_command(f"sweep k1 30 {flags}").status == 1
+
+
 def test_k1_times_one_device_and_both(pocl_pair, tmp_path):
     devices = ",".join(map(str, pocl_pair))
     line = f"sweep k1 256 --devices {devices} --deterministic -o s.json --trace t.json"

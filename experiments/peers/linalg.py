@@ -2,7 +2,7 @@
 
 The peer is PyTorch on cuSOLVER, from host arrays to host arrays, through pinned buffers that are
 made beforehand. LAPACK is the same call without hetmm. Times are warm medians, but a call of LAPACK
-that takes seconds runs once. Answers are checked by their residuals.
+that takes seconds runs once. Every answer's residual is recorded, and hetmm's is checked.
 
     python -m experiments.peers.linalg
     python -m experiments.peers.linalg --cases 'cholesky-*' --without LAPACK
@@ -165,10 +165,10 @@ def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]
             if LAPACK in case.rivals and LAPACK not in arguments.without:
                 row[LAPACK] = operation.score(function, warm_up=False)
                 let_blas_rest()
-            scores: list[Any] = [row[x] for x in ("hetmm", *RIVALS) if x in row]
-            right = all(score["error"] <= operation.tolerance for score in scores)
             print(*_cells(row), flush=True)
-            yield row | {"status": "ok" if right else "wrong"}
+            yield row | {
+                "status": "ok" if row["hetmm"]["error"] <= operation.tolerance else "wrong"
+            }
 
 
 def _ours(
