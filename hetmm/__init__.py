@@ -38,7 +38,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "accel": ("accelerate", "load_ipython_extension", "unload_ipython_extension"),
+    "accel": ("accelerate",),
+    "accel.notebook": ("load_ipython_extension", "unload_ipython_extension"),
     "batch": ("Batch",),
     "planning.plan": ("Plan",),
     "profiles.schema": ("Device",),

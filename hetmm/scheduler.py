@@ -75,10 +75,18 @@ class Scheduler:
         if self._session.options.devices:
             _ = self._session.devices  # a wrong index is an error now, not in mid-job
 
-    def matmul(self, a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
-        """`numpy.matmul(a, b, out)`. Operands and `out` may also be sliceable stores."""
+    def matmul(
+        self,
+        a: Any,
+        b: Any,
+        out: Any = None,
+        *,
+        dtype: npt.DTypeLike | None = None,
+        precision: str | None = None,
+    ) -> Any:
+        """`numpy.matmul(a, b, out, dtype=dtype)`. Operands and `out` may also be stores."""
         start, session = perf_counter(), self._session
-        if (volume := plain_volume(a, b, out)) and precision in _VALID_PRECISIONS:
+        if dtype is None and (volume := plain_volume(a, b, out)) and precision in _VALID_PRECISIONS:
             if volume < session.brief_volumes[a.dtype]:
                 choice, result = None, numpy_matmul(a, b, out)
             else:
@@ -89,18 +97,20 @@ class Scheduler:
                     result = numpy_matmul(a, b, out)
             session.ran_on_numpy(choice, volume * FLOPS_PER_TERM[a.dtype], start)
             return result
-        precision = session.precision(precision)
+        precision, dtype = session.precision(precision), None if dtype is None else np.dtype(dtype)
         out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
         a = arrays.dense(a) if type(a) in (list, tuple) else a
         b = arrays.dense(b) if type(b) in (list, tuple) else b
         if frames.are_numeric(a, b, out):
             left, right = frames.values(a, b)
-            return frames.labelled(self.matmul(left, right, out, precision=precision), a, b)
-        if delegation.suits_numpy(a, b, out, session.unplanned_volume):
-            result, flops = delegation.hand_over(a, b, out)
+            return frames.labelled(
+                self.matmul(left, right, out, dtype=dtype, precision=precision), a, b
+            )
+        if delegation.suits_numpy(a, b, out, session.unplanned_volume, dtype):
+            result, flops = delegation.hand_over(a, b, out, dtype)
             session.record((perf_counter() - start, flops, _NO_GAIN))
             return result
-        call = Call(a, b, out, None, session.empty, session.scratch_bytes)
+        call = Call(a, b, out, None, session.empty, session.scratch_bytes, dtype)
         session.perform(call, precision, start)
         return out if out is not None else arguments.wrap(call.result, (a, b))
 
@@ -221,13 +231,21 @@ def configure(**options: Any) -> Scheduler:
     return scheduler
 
 
-def matmul(a: Any, b: Any, out: Any = None, *, precision: str | None = None) -> Any:
+def matmul(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    *,
+    dtype: npt.DTypeLike | None = None,
+    precision: str | None = None,
+) -> Any:
     """The matrix product, by the rules of `numpy.matmul`, on whichever engines are fastest.
 
     >>> matmul([[1, 2], [3, 4]], [1, 1])
     array([3, 7])
     """
-    return (_default.get(None) or default_scheduler()).matmul(a, b, out, precision=precision)
+    scheduler = _default.get(None) or default_scheduler()
+    return scheduler.matmul(a, b, out, dtype=dtype, precision=precision)
 
 
 def gemm(

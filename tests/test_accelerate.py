@@ -272,7 +272,7 @@ def test_the_latest_gets_the_products_and_the_last_puts_everything_back(forced):
     A @ B @ B.T
     first.stop()
     A @ B
-    assert (seen(first)[0], seen(second)[0]) == (2, 1)
+    assert (seen(first)[0], seen(second)[0]) == (3, 1)
     assert (numpys_slots(), sys.meta_path) == before
 
 

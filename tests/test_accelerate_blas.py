@@ -12,7 +12,7 @@ from faults import Saboteur
 from support import launches, needed, whole_numbers
 
 import hetmm
-from hetmm.accel import gates, scipy_calls, slots, summary
+from hetmm.accel import gates, scipy_calls, sites, slots
 from hetmm.host.elf import Unrecognised
 
 DTYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
@@ -176,7 +176,7 @@ def test_ctrl_c_at_any_line_is_raised_once_c_is_right(name, letters, beta, force
     def interrupt(frame, _event, _argument):
         nonlocal lines_left
         from_gate = frame.f_back.f_code is call.__code__
-        if not (from_gate or frame.f_code.co_filename.startswith(summary.PACKAGE + "accel")):
+        if not (from_gate or frame.f_code.co_filename.startswith(sites.PACKAGE + "accel")):
             return None
         if (lines_left := lines_left - 1) == 0:
             raise KeyboardInterrupt
@@ -211,8 +211,9 @@ def test_stopping_restores_scipys_slots(forced):
     assert targets() == before
 
 
-def test_no_width_is_guessed():
+def test_no_width_is_guessed(monkeypatch):
     module = needed("scipy.linalg.cython_blas")
+    monkeypatch.delitem(sys.modules, "scipy.linalg._fblas")  # which has the same routines
     silent = SimpleNamespace(__name__=module.__name__, __file__=module.__file__)
     with pytest.raises(Unrecognised, match="how wide"):
         list(scipy_calls.hooks(silent))

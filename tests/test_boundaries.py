@@ -22,7 +22,7 @@ LAYERS = (
     ("operands",),
     ("planning",),
     ("profiles", "host"),
-    ("errors", "resources", "units"),
+    ("errors", "resources", "tables", "units"),
 )
 """From the top down."""
 

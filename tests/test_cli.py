@@ -126,6 +126,36 @@ def test_probe_shows_pinned_thresholds_and_flushed_subnormals(device, monkeypatc
     assert "K1 777 (pinned)" in text
 
 
+def test_probe_shows_the_address_and_a_capacity_within_the_limit(device, monkeypatch):
+    card = replace(hetmm.devices()[device], address="0000:3b:00.0")
+    monkeypatch.setattr(hetmm, "devices", lambda: [card])
+    text = unfolded(hetmm_command("probe --memory-limit 12MB").out)
+    assert "PCI address 0000:3b:00.0" in text
+    assert "largest square 1000 (float32), 707 (float64)" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("", "To run the OpenCL path on the CPU, pass --devices {0} --no-cpu"),
+        ("--devices {0}", "unless you pass --no-cpu"),
+        ("--devices {0} --no-cpu", None),
+    ],
+)
+def test_probes_advice_follows_the_flags(flags, advice, pocl_pair, monkeypatch):
+    cpus = [hetmm.devices()[pocl_pair[0]]]
+    monkeypatch.setattr(hetmm, "devices", lambda: cpus)
+    given = json.loads(hetmm_command(f"probe --json {flags.format(*pocl_pair)}").out)["advice"]
+    assert given is None if advice is None else advice.format(*pocl_pair) in given
+
+
+def test_probe_names_a_gpu_that_the_flags_leave_out(pocl_pair, monkeypatch):
+    card = replace(hetmm.devices()[pocl_pair[1]], kind="gpu")
+    monkeypatch.setattr(hetmm, "devices", lambda: [card])
+    advice = json.loads(hetmm_command("probe --json --devices none").out)["advice"]
+    assert advice.endswith(f"pass --devices {card.index}.")
+
+
 def test_probe_explains_having_no_device(monkeypatch):
     monkeypatch.setattr(hetmm, "devices", list)
     monkeypatch.setattr(hardware, "why_no_devices", lambda: "No driver was found; install one.")
@@ -168,6 +198,33 @@ def test_plan_prints_the_librarys_plan(device):
     )
     with hetmm.Scheduler(devices=[device], use_cpu=False, recursion_point=256) as scheduler:
         assert outcome.out.strip() == str(scheduler.plan(900, 700, 500, "float64")).strip()
+
+
+def test_plan_for_several_of_a_profiles_card():
+    def planned(size, flags=""):
+        line = f"plan {size} --profile nvidia-h200 --dtype float64 --json {flags}"
+        return json.loads(hetmm_command(line).out)
+
+    one, four = planned(65536), planned(65536, "--devices 0,0,0,0")
+    assert [len(each["engines"]) for each in (one, four)] == [1, 4]
+    assert sum(engine["share"] for engine in four["engines"]) == pytest.approx(1)
+    assert four["predicted_seconds"] < one["predicted_seconds"] / 2
+    assert (four["m"], four["dtype"], four["idle"]) == (65536, "float64", {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count", "reason"),
+    [
+        ("1500", 1, "share the host's copying"),
+        ("64", 2, "BLAS would take under"),
+        ("1500 --k0 2000", 2, "K0"),
+        ("9000 --k1 10000", 1, "K1"),
+    ],
+)
+def test_plan_says_why_a_card_is_idle(arguments, count, reason):
+    lines = hetmm_command(f"plan {arguments} --profile nvidia-h200 --devices 0,0").out
+    assert "\nIdle       NVIDIA H200" in lines
+    assert unfolded(lines).count(reason) == count
 
 
 def test_bench_names_the_engine(device):

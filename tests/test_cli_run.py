@@ -5,12 +5,9 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from command_line import hetmm_command
 from processes import PATIENCE_SECONDS, ROOT
-
-import hetmm
 
 INTROSPECT = """
 import atexit, sys
@@ -80,6 +77,13 @@ def python(tmp_path):
         ("folder/script.py --summary --de -m -- -h", 3),
         ("-m folder.script -h --devices", 3),
         ("-m folder x", 3),
+        ("-mfolder.script -mx -c", 3),
+        ("folder/script.py -mx", 3),
+        (
+            "-c s=__import__('sys');print(s.argv,s.path[0],sorted(globals()),__loader__) -h x",
+            0,
+        ),
+        ("-c1/0", 1),
         ("folder", 3),
         ("fails.py", 1),
         ("typo.py", 1),
@@ -112,6 +116,7 @@ def test_a_package_that_fails_to_import_gets_its_traceback(python):
 
 def test_no_program():
     hetmm_command("run --summary").assert_refused("name a script")
+    hetmm_command("run -m -c pass").assert_refused("not both")
 
 
 def test_the_summary_shows_kernels(device, python):
@@ -128,13 +133,3 @@ def test_the_summary_outlives_the_programs_folder_and_stderr(python):
     assert status == 0
     assert errors.startswith("hetmm saw 1 product")
     assert "untidy.py:3" in errors
-
-
-def test_the_summary_is_plain_where_there_is_no_device():
-    a = np.ones((300, 300), "int32")
-    with hetmm.Scheduler([]) as scheduler, hetmm.accelerate(scheduler) as acceleration:
-        assert "Small calls" in acceleration.summary()
-        a @ a
-    _, why, _, work = acceleration.summary().splitlines()
-    assert why.startswith("There is no GPU or accelerator in use, so the CPU ran them all.")
-    assert "1 call on BLAS" in work

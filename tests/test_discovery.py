@@ -76,7 +76,8 @@ def test_two_devices_of_one_name_stay_two(pocl_pair):
 
 def test_cards_are_told_apart_by_their_address(listing):
     assert len(listing([platform_of(Card(bus=1)), platform_of(Card(bus=1))])) == 1
-    assert len(listing([platform_of(Card(bus=1), Card(bus=2))])) == 2
+    cards = listing([platform_of(Card(bus=1), AmdCard(bus=0x3B))])
+    assert {card.address for card in cards} == {"0000:01:00.0", "3b:00.0"}
 
 
 @pytest.mark.parametrize("card", [Card, AmdCard])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numerics import LAYOUTS, assert_identical, laid_out
 from routes import DEVICE_ROUTES, FLOATS, route_fixture, total
-from support import launches, whole_numbers
+from support import Fragile, launches, whole_numbers
 
 import hetmm
 
@@ -194,3 +194,29 @@ def test_an_object_may_define_its_own_product(scheduler):
         assert all(x is own or x is a for x in (*inputs, *keywords.get("out", ())))
     with pytest.raises(TypeError):
         scheduler.matmul(a, Refuses())
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [("int8", "float32"), ("float32", "float64"), ("float64", "float32"), ("int16", "complex64")],
+)
+def test_dtype_is_the_type_of_the_sums_and_of_the_result(given, asked, device):
+    a, b = 40 * whole_numbers((70, 90), given), whole_numbers((90, 50), given, 1)
+    expected = np.matmul(a, b, dtype=asked)
+    with hetmm.Scheduler([device], use_cpu=False) as scheduler, scheduler.keep(b) as kept:
+        scheduler.matmul(a, kept)  # its blocks are now on the device in another type
+        for right in b, kept, Fragile(b):
+            found = scheduler.matmul(a, right, dtype=asked)
+            assert found.dtype == asked
+            np.testing.assert_array_equal(found, expected)
+            assert launches(scheduler)
+
+
+@pytest.mark.parametrize("n", [3, 300])
+def test_dtype_widens_integers_and_is_refused_where_numpy_refuses_it(n):
+    a = np.full((n, n), 100, "int8")
+    assert (hetmm.matmul(a, a, dtype="int64") == 10000 * n).all()
+    with pytest.raises(TypeError, match="same_kind"):
+        hetmm.matmul(a * 1.0, a, dtype="int64")
+    with pytest.raises(TypeError, match="same_kind"):
+        hetmm.matmul(a, a, np.empty((n, n), "int64"), dtype="float32")

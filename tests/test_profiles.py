@@ -38,6 +38,8 @@ def test_every_released_format_opens_whole(path, tmp_path):
     assert stored["format_version"] == 1
     for vendor in stored["vendors"]:
         vendor.setdefault("architecture", "")
+    for device in stored["devices"]:
+        device.setdefault("address", "")
     files.save(files.load(path), tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == stored
     assert hetmm.Scheduler(profile=path).plan(5000, 5000, 5000).leaves[0].strategy == "single"

@@ -14,7 +14,7 @@ from support import needed
 import hetmm
 
 SIGNATURES = {
-    "matmul": "(a, b, out=None, *, precision=None)",
+    "matmul": "(a, b, out=None, *, dtype=None, precision=None)",
     "gemm": "(a, b, c, *, alpha=1.0, beta=0.0, precision=None)",
     "plan": "(m, n, k, dtype='float32', *, precision=None)",
     "empty": "(shape, dtype='float32', *, scheduler=None)",
@@ -26,7 +26,7 @@ SIGNATURES = {
         "recursion_point=None, precision='highest', tensor_cores=True, winograd=0, "
         "deterministic=False, profile=None, progress=False, trace=None)"
     ),
-    "Scheduler.matmul": "(self, a, b, out=None, *, precision=None)",
+    "Scheduler.matmul": "(self, a, b, out=None, *, dtype=None, precision=None)",
     "Scheduler.gemm": "(self, a, b, c, *, alpha=1.0, beta=0.0, precision=None)",
     "Scheduler.plan": "(self, m, n, k, dtype='float32', *, precision=None)",
     "Scheduler.keep": "(self, a)",

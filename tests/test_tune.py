@@ -10,8 +10,9 @@ from support import launches, whole_numbers
 
 import hetmm
 from hetmm import cli
+from hetmm.engines import hardware
 from hetmm.errors import EngineFault
-from hetmm.profiles import files
+from hetmm.profiles import files, lookup
 from hetmm.tuning import device as device_tuning
 from hetmm.tuning import host, timing
 
@@ -54,6 +55,19 @@ def test_a_tuned_profile_is_saved_unpinned_and_then_used(brief, device, capsys):
         a = whole_numbers((99, 99))
         np.testing.assert_array_equal(scheduler.matmul(a, a + 1), a @ (a + 1))
         assert launches(scheduler)
+
+
+def test_twins_are_each_measured_and_each_get_their_own_link(brief, pocl_pair, pretend):
+    addresses = "0000:01:00.0", "0000:81:00.0"
+    for index, address in zip(pocl_pair, addresses, strict=True):
+        pretend(index, address=address)
+    printed = hetmm_command("tune --seconds 1 --devices {},{}".format(*pocl_pair)).out
+    assert all(address in printed for address in addresses)
+    profile = files.load(brief / "default.json")
+    assert profile.devices[0].link != profile.devices[1].link
+    for index, measured in zip(pocl_pair, profile.devices, strict=True):
+        found, _ = lookup.device_profile(hardware.devices()[index], [profile], files.shipped())
+        assert found.link == measured.link
 
 
 def test_thresholds_are_pinned_only_when_asked(brief, tmp_path):

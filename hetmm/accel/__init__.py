@@ -13,7 +13,7 @@ import os
 import weakref
 from types import TracebackType
 
-from hetmm.accel import dispatch, hooks
+from hetmm.accel import dispatch, hooks, scipy_calls
 from hetmm.scheduler import Scheduler, on_configure, session_of
 
 _running: list[dispatch.Dispatcher] = []
@@ -43,7 +43,10 @@ class Acceleration:
         """Put everything back. Products that other threads have begun are finished."""
         with hooks.lock:
             if self._dispatcher in _running:
+                place = _running.index(self._dispatcher)
                 _running.remove(self._dispatcher)
+                if place:  # which was in force before, and so has missed these calls
+                    _running[place - 1].summary.absorb(self._dispatcher.summary)
             self._dispatcher.summary.close()
             _serve_latest()
             if not _running:
@@ -52,8 +55,8 @@ class Acceleration:
 
     def summary(self) -> str:
         """For each calling line: the shapes, where they ran and why, and the time they took."""
-        text = self._dispatcher.summary.text(self._dispatcher.session.found_no_device)
-        return "\n".join((text, *hooks.left.values()))
+        session, notes = self._dispatcher.session, [*hooks.left.values(), *scipy_calls.others()]
+        return self._dispatcher.summary.text(lambda: not session.devices, notes)
 
     def __enter__(self) -> Acceleration:
         return self
@@ -106,18 +109,6 @@ def _at_exit() -> None:
     _stand_down()
     for session in sessions:
         session.tell_news()
-
-
-_notebook: list[Acceleration] = []
-
-
-def load_ipython_extension(_shell: object) -> None:
-    _notebook.append(accelerate())
-
-
-def unload_ipython_extension(_shell: object) -> None:
-    while _notebook:
-        _notebook.pop().stop()
 
 
 on_configure.append(_follow_the_default)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +14,8 @@ import numpy as np
 
 from hetmm.accel.entrances import Small
 from hetmm.accel.gates import Outcome, settings
-from hetmm.accel.summary import PACKAGE, Factored, Site, Summary, calling_line
+from hetmm.accel.sites import PACKAGE, Factored, Missed, Site, calling_line
+from hetmm.accel.summary import Summary
 from hetmm.operands.call import Call, Product
 from hetmm.operands.delegation import suits_numpy
 from hetmm.operands.leases import will_write
@@ -31,6 +32,7 @@ _LOOP_VOLUME = 64**3  # for types that BLAS lacks, hetmm gains from about here
 # would queue for the GIL and the device.
 _FORTRAN_VOLUME = 2**29
 
+_LONG_SECONDS = 0.01
 _MOST_CUBES = 4  # of n³ flops, in any function of linalg
 
 _current: Dispatcher | None = None
@@ -85,7 +87,7 @@ class Dispatcher:
             prepare: Called before hetmm reads the operands, if it is to.
             if_not_finite: Gives the outcome's `finish` for a result that holds inf or NaN.
         """
-        start, session = perf_counter(), self.session
+        start, session, starting = perf_counter(), self.session, self.session.starting_seconds
         precision, target = session.options.precision, None if apart else out
         if volume := plain_volume(a, b, out):
             if (brief := session.brief_volumes[a.dtype]) and self is _current:
@@ -123,19 +125,34 @@ class Dispatcher:
         floats = result.dtype.kind in "fc"
         if if_not_finite and floats and not session.is_finite(result, a.shape[-1]):
             outcome = Outcome(result, if_not_finite(result))
-        self.summary.add(site, engines, reason, perf_counter() - start, launches)
+        seconds, starting = perf_counter() - start, session.starting_seconds - starting
+        self.summary.add(site, engines, reason, seconds, launches, starting)
         return outcome
 
     @contextlib.contextmanager
     def attempt(self, name: str, request: factoring.Request) -> Iterator[Any]:
         """`factoring.attempt`, for the summary too."""
         start, site = perf_counter(), (calling_line(), Factored(name, request.workload))
+        session, starting = self.session, self.session.starting_seconds
         try:
-            with factoring.attempt(self.session, request) as found:
+            with factoring.attempt(session, request) as found:
                 yield found
         finally:
-            engines, reason, launches = self.session.outline
-            self.summary.add(site, engines or BLAS, reason, perf_counter() - start, launches)
+            engines, reason, launches = session.outline
+            seconds, starting = perf_counter() - start, session.starting_seconds - starting
+            self.summary.add(site, engines or BLAS, reason, seconds, launches, starting)
+
+    @contextlib.contextmanager
+    def missing(self, name: str, given: Iterable[Any], reason: str) -> Iterator[None]:
+        """Wraps a call that the original does. If long, it is counted, less the calls within it."""
+        start, within = perf_counter(), self.summary.counted_seconds
+        try:
+            yield
+        finally:
+            seconds = perf_counter() - start - (self.summary.counted_seconds - within)
+            if seconds >= _LONG_SECONDS:
+                shapes = tuple(x.shape for x in given if isinstance(x, np.ndarray))
+                self.summary.add((calling_line(), Missed(name, shapes)), "the CPU", reason, seconds)
 
     def _leave(self, site: Site, choice: Choice | None, start: float) -> Outcome:
         """The original does the call."""

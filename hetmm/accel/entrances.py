@@ -88,7 +88,7 @@ def _code(original: Callable[..., Any], hook: Hook, cells: int) -> CodeType:
 @functools.cache
 def _template(cells: int, arrays: tuple[tuple[int, ...], ...]) -> CodeType:
     paths = ("".join(f"[{place}]" for place in each) for each in arrays)
-    entries = " + ".join(f"getattr(given{path}, 'size', 0)" for path in paths)
+    entries = " + ".join(f"getattr(given{path}, 'size', 0)" for path in paths) or "1e99"
     source = _SOURCE.format(cells=", ".join(f"cell{i}" for i in range(cells)), entries=entries)
     code = compile(source, HOOK_FILE, "exec")
     for _ in "outer", "entrance":

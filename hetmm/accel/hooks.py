@@ -57,7 +57,9 @@ def remove() -> None:
 
 def _hook_module(module: ModuleType) -> None:
     with _or_left(name := module.__name__):
-        if name in scipy_calls.MODULES:
+        if name in scipy_calls.MODULES and not slots.HAS_ELF:
+            left["ELF"] = "hetmm reaches SciPy's `gemm`, `syrk` and `herk` only on Linux."
+        elif name in scipy_calls.MODULES:
             slots.check_system()
             _hook(list(scipy_calls.hooks(module)))
         elif version := linalg_calls.unknown_version(module):

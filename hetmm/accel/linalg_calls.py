@@ -1,19 +1,24 @@
-"""Hooks for the functions of `numpy.linalg` and `scipy.linalg`, and SciPy's wrappers of LAPACK.
+"""Hooks for the functions of `numpy.linalg` and `scipy.linalg`, SciPy's wrappers, and `einsum`.
 
 They stand at the entrances, before any scan or copy of the arguments, which one core would make.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
 
-from hetmm.accel import dispatch, entrances, slots
+import numpy as np
+
+from hetmm.accel import dispatch, einsum_calls, entrances, slots
 from hetmm.accel.gates import Gate, ObjectGate
 from hetmm.host.elf import Unrecognised
 from hetmm.linalg import as_numpy, as_scipy, as_scipy_orthogonal, as_wrappers
@@ -24,6 +29,16 @@ MODULES = {
     "numpy.linalg": as_numpy.REPLACEMENTS,
     "scipy.linalg": as_scipy.REPLACEMENTS | as_scipy_orthogonal.REPLACEMENTS,
 }
+
+_LEFT = {
+    "numpy.linalg": "eig eigvals",
+    "scipy.linalg": "cossin eig eig_banded eigvals expm funm hessenberg ldl logm ordqz qz rq schur "
+    "solve_continuous_lyapunov solve_sylvester sqrtm",
+}
+"""Long functions that stay with LAPACK. The summary tells of them."""
+
+_EINSUM_SLOWNESS = 16  # its loops take as long over one term as LAPACK does over so many flops
+_in_einsum = ContextVar("in_einsum", default=False)
 
 _VERSIONS = {
     "numpy": ("NumPy", ("1.26.", "2.0.", "2.1.", "2.2.", "2.3.", "2.4.", "2.5.")),
@@ -42,14 +57,16 @@ def unknown_version(module: ModuleType) -> str:
 
 
 def hook_functions(module: ModuleType) -> None:
-    for name, replacement in MODULES[module.__name__].items():
+    hooks = {name: _hook(name, each) for name, each in MODULES[module.__name__].items()}
+    hooks |= {
+        name: _watch(name) for name in _LEFT[module.__name__].split() if hasattr(module, name)
+    }
+    for name, hook in hooks.items():
         if not (function := getattr(module, name, None)):
             raise Unrecognised("it is still being imported")
-        # Past NumPy's `__array_function__`, and past SciPy's loop over a stack.
-        function = inspect.unwrap(function, stop=entrances.is_entered)
-        # A function of anyone else's that has been put there may call the original, or may not.
-        if isinstance(function, FunctionType) and function.__module__.startswith(module.__name__):
-            entrances.enter(function, _hook(name, replacement))
+        _enter(function, hook, module.__name__)
+    if module.__name__ == "numpy.linalg":
+        _enter(np.einsum, entrances.Hook(_offer_einsum, ()), "numpy")
 
 
 def wrapper_hooks(module: ModuleType) -> Iterator[tuple[int, Gate]]:
@@ -62,6 +79,16 @@ def wrapper_hooks(module: ModuleType) -> Iterator[tuple[int, Gate]]:
                 (wrappers[x], _entrance(wrappers[x], x, y)) for x, y in replacements.items()
             )
             yield slots.of_calls(type(pairs[0][0])), ObjectGate(pairs)
+
+
+def _enter(function: Any, hook: entrances.Hook, package: str) -> None:
+    """Past NumPy's `__array_function__`, and past SciPy's loop over a stack.
+
+    A function of anyone else's that has been put there may call the original, or may not.
+    """
+    function = inspect.unwrap(function, stop=entrances.is_entered)
+    if isinstance(function, FunctionType) and function.__module__.startswith(package):
+        entrances.enter(function, hook)
 
 
 @functools.cache
@@ -78,8 +105,40 @@ def _hook(name: str, replacement: Replacement) -> entrances.Hook:
             return None
         if replacement.rough_flops(given, keywords) < dispatcher.session.brief_flops[replacement]:
             return None
-        if is_under_way.get() or not (request := replacement.request(given, keywords)):
+        if is_under_way.get():
             return None
-        return dispatcher.attempt(name, request)
+        if request := replacement.request(given, keywords):
+            return dispatcher.attempt(name, request)
+        return dispatcher.missing(name, given, "hetmm does not take these options or arguments.")
 
     return entrances.Hook(offer, replacement.arrays)
+
+
+def _watch(name: str) -> entrances.Hook:
+    def offer(given: tuple[Any, ...], _: dict[str, Any]) -> AbstractContextManager[Any] | None:
+        dispatcher, reason = dispatch.current(), f"hetmm has no {name}, beyond any products in it."
+        return dispatcher.missing(name, given, reason) if dispatcher else None
+
+    return entrances.Hook(offer, ((0,), (-1,)))
+
+
+def _offer_einsum(
+    given: tuple[Any, ...], keywords: dict[str, Any]
+) -> AbstractContextManager[Any] | None:
+    dispatcher = dispatch.current()
+    least = dispatcher.session.least_flops // _EINSUM_SLOWNESS if dispatcher else math.inf
+    if not dispatcher or einsum_calls.most_terms(given) < least or _in_einsum.get() or not given:
+        return None
+    return _einsum(dispatcher, given, keywords, least)
+
+
+@contextlib.contextmanager
+def _einsum(
+    dispatcher: dispatch.Dispatcher, given: tuple[Any, ...], keywords: dict[str, Any], least: float
+) -> Iterator[Any]:
+    token = _in_einsum.set(True)
+    try:
+        with dispatcher.missing("einsum", given, "This part of it is no matrix product."):
+            yield einsum_calls.contracted(given, keywords, least)
+    finally:
+        _in_einsum.reset(token)

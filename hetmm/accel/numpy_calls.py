@@ -16,7 +16,7 @@ import numpy as np
 
 from hetmm.accel import dispatch, slots
 from hetmm.accel.gates import Gate, Outcome, PythonGate
-from hetmm.accel.summary import calling_site
+from hetmm.accel.sites import calling_site
 from hetmm.host.elf import Unrecognised
 from hetmm.operands import arguments
 

@@ -11,7 +11,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,12 +21,18 @@ import numpy as np
 
 from hetmm.accel import dispatch, slots
 from hetmm.accel.gates import FortranGate, Gate, Outcome
-from hetmm.accel.summary import calling_site
+from hetmm.accel.sites import calling_site
 from hetmm.errors import DeviceError, warn_caller
-from hetmm.host import blocks
+from hetmm.host import blocks, processor
 from hetmm.host.elf import Unrecognised
 
-MODULES = "scipy.linalg._fblas", "scipy.linalg._fblas_64", "scipy.linalg.cython_blas"
+MODULES = tuple(
+    f"scipy.linalg.{name}"
+    for name in (
+        *("_fblas", "_fblas_64", "cython_blas"),
+        *("_matfuncs_expm", "_matfuncs_schur_sqrtm", "_internal_matfuncs"),  # `expm` and `sqrtm`
+    )
+)
 
 _SYMBOL = re.compile(r"(?:scipy_)?([sdcz])(gemm|syrk|herk)_(64_?)?")
 _DTYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
@@ -37,9 +45,19 @@ def hooks(module: ModuleType) -> Iterator[tuple[int, Gate]]:
         raise Unrecognised("it links to no BLAS routine by a known name")
     for symbol, slot in found:
         letter, name, wide = symbol.groups()
-        if not (wide or _declares_32_bits(module)):
+        if not (wide or _declares_32_bits(module) or _is_narrow(slots.read(slot), symbol[0])):
             raise Unrecognised(f"nothing says how wide the integers of {symbol[0]} are")
         yield slot, gate(name, np.dtype(_DTYPES[letter]), 64 if wide else 32)
+
+
+def others() -> Iterator[str]:
+    """A sentence for each package that has brought a BLAS of its own."""
+    pools = processor.thread_pools().select(user_api="blas").info()
+    folders = {Path(pool["filepath"]).parent.name for pool in pools}
+    names = {x.removesuffix(".libs") for x in folders if x.endswith(".libs")}
+    for name in sorted(names | {"pyscf", "torch"} & sys.modules.keys()):
+        if not name.startswith(("numpy", "scipy")):
+            yield f"hetmm does not see the products in {name}'s own compiled code."
 
 
 @functools.cache
@@ -52,6 +70,12 @@ def _declares_32_bits(module: ModuleType) -> bool:
     if capsules := getattr(module, "__pyx_capi__", None):
         return "(char *, char *, int *, int *, int *," in repr(capsules.get("dgemm"))
     return module.__name__.endswith("._fblas")
+
+
+def _is_narrow(address: int, symbol: str) -> bool:
+    """Whether it is the very routine to which `_fblas` links, and so has integers of 32 bits."""
+    known = sys.modules.get("scipy.linalg._fblas")
+    return bool(known) and slots.resolved(known, symbol) == address
 
 
 class _Illegal(Exception):

@@ -15,6 +15,9 @@ from hetmm.host.elf import Library, Unrecognised, region_of, regions
 HEAD_BYTES = object.__basicsize__
 """An object's own fields begin this far from its `id`."""
 
+HAS_ELF = sys.platform == "linux"
+"""Whether `of_imports` can read the links of an extension module."""
+
 FASTCALL, KEYWORDS = 0x80, 0x02  # CPython's METH_ flags
 _HAS_VECTORCALL, _TP_CALL = 1 << 11, 50  # a flag of types, and the number of a slot
 
@@ -25,6 +28,10 @@ def read(slot: int) -> int:
 
 def write(functions: Mapping[int, int]) -> None:
     """By slot. Each is one aligned store, so a thread that calls through it sees old or new."""
+    if not HAS_ELF:  # then they are fields of Python's own objects, which are writable
+        for slot, function in functions.items():
+            ctypes.c_size_t.from_address(slot).value = function
+        return
     mapped = regions()
     protections = {x: _protection(region_of(x, mapped).permissions) for x in map(_page, functions)}
     for slot, function in functions.items():
@@ -34,8 +41,8 @@ def write(functions: Mapping[int, int]) -> None:
 
 
 def check_system() -> None:
-    if (sys.platform, sys.implementation.name, sys.maxsize) != ("linux", "cpython", 2**63 - 1):
-        raise Unrecognised("this is not 64-bit CPython on Linux")
+    if (sys.implementation.name, sys.maxsize) != ("cpython", 2**63 - 1):
+        raise Unrecognised("this is not 64-bit CPython")
 
 
 def vectorcall_offset(kind: type) -> int:
@@ -70,7 +77,7 @@ def of_imports(module: ModuleType, wanted: re.Pattern[str]) -> Iterator[tuple[re
     Under `RTLD_LAZY`, a slot leads to the module's own stub until the first call, and the stub then
     overwrites it. Such a slot is bound here.
     """
-    library = Library(str(module.__file__), f"PyInit_{module.__name__.rpartition('.')[2]}")
+    library = _library(module)
     for name, slot in library.imports():
         if symbol := wanted.fullmatch(name):
             if not library.holds(slot):
@@ -78,6 +85,15 @@ def of_imports(module: ModuleType, wanted: re.Pattern[str]) -> Iterator[tuple[re
             if library.holds(read(slot)):
                 write({slot: library.resolve(name)})
             yield symbol, slot
+
+
+def resolved(module: Any, symbol: str) -> int:
+    """The address that the system's linker gives an extension module for a symbol."""
+    return _library(module).resolve(symbol)
+
+
+def _library(module: ModuleType) -> Library:
+    return Library(str(module.__file__), f"PyInit_{module.__name__.rpartition('.')[2]}")
 
 
 def _page(address: int) -> int:

@@ -2,69 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import site
-import sys
-import sysconfig
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
-from types import FrameType
-from typing import NamedTuple
 
-import numpy as np
+from hetmm import tables, units
+from hetmm.accel import prospects, sites
+from hetmm.accel.sites import Factored, Line, Missed, Multiplied, Site
+from hetmm.host.threads import get_ident
 
-from hetmm import units
-from hetmm.errors import HOOK_FILE
-from hetmm.planning.factorizations import Workload
-
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-_RUNNER = os.path.join(PACKAGE, "cli", "run.py")  # the frames beyond it are not the program's
-_FOLDERS = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-_OURS = PACKAGE, HOOK_FILE, contextlib.__file__
-_LIBRARIES = *_OURS, "<frozen ", *(folder + os.sep for folder in _FOLDERS)
 _MOST_LINES = 20
 _NO_DEVICE = "There is no GPU or accelerator in use, so the CPU ran them all. See `hetmm probe`."
 _NONE_SEEN = "Small calls, and products with a vector, are passed straight on and not counted."
-
-Line = tuple[str, int]
-
-
-class Factored(NamedTuple):
-    function: str
-    workload: Workload
-
-    def __str__(self) -> str:
-        _, dtype, m, n, sides, matrices = self.workload
-        shape = "×".join(map(str, (matrices, m, n)[matrices == 1 :]))
-        return f"{self.function} of {shape}" + f" and {m}×{sides}" * bool(sides) + f", {dtype}"
-
-
-Site = tuple[Line, Factored | tuple[tuple[int, ...], tuple[int, ...], np.dtype, np.dtype]]
-"""With what was called there. For a product, that is the shapes and types of its operands."""
-
-
-def calling_site(a: np.ndarray, b: np.ndarray) -> Site:
-    return calling_line(), (a.shape, b.shape, a.dtype, b.dtype)
-
-
-def calling_line() -> Line:
-    """The program's innermost line. On a thread that runs only libraries, theirs."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
-    innermost = frame
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = None if frame.f_code.co_filename == _RUNNER else frame.f_back
-    if frame is None:
-        frame = innermost
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("compiled code", 0)
 
 
 @dataclass(slots=True)
 class _Row:
     longest: Site
+    engines: str
     reason: object
     """Of the latest call like the longest."""
     longest_seconds: float = 0.0
@@ -73,74 +29,146 @@ class _Row:
     varied: bool = False
 
 
+class Text(str):
+    """A summary. A notebook shows it as a table."""
+
+    html = ""
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def _repr_pretty_(self, printer: object, _cycle: bool) -> None:
+        printer.text(self)  # type: ignore[attr-defined]
+
+
 class Summary:
     def __init__(self) -> None:
-        self._rows: dict[tuple[Line, str, str], _Row] = {}
-        self._start, self._launches = perf_counter(), 0
+        self.rows: dict[tuple[Line, str, str], _Row] = {}
+        self._start, self.launches, self.starting_seconds = perf_counter(), 0, 0.0
         self._stop: float | None = None
+        self._counted = defaultdict[int, float](float)
+
+    @property
+    def counted_seconds(self) -> float:
+        """Of this thread's calls so far. One that makes others can leave out their time."""
+        return self._counted[get_ident()]
 
     def add(
-        self, site: Site, engines: str, reason: object, seconds: float, launches: int = 0
+        self,
+        site: Site,
+        engines: str,
+        reason: object,
+        seconds: float,
+        launches: int = 0,
+        starting_seconds: float = 0.0,
     ) -> None:
-        key = site[0], engines, getattr(site[1], "function", "")
-        row = self._rows.get(key) or self._rows.setdefault(key, _Row(site, reason))
-        row.varied |= site != row.longest
-        if seconds > row.longest_seconds:
-            row.longest, row.longest_seconds = site, seconds
-        if site == row.longest:
-            row.reason = reason
-        row.seconds += seconds
-        row.calls += 1
-        self._launches += launches
+        """`starting_seconds` is the part of the call that it spent waiting for devices to start."""
+        self._counted[get_ident()] += seconds
+        self.launches += launches
+        self.starting_seconds += (starting_seconds := min(starting_seconds, seconds))
+        seconds -= starting_seconds
+        self._join(_Row(site, engines, reason, seconds, seconds, 1))
+
+    def absorb(self, other: Summary) -> None:
+        self.launches += other.launches
+        self.starting_seconds += other.starting_seconds
+        for row in other.rows.copy().values():
+            self._join(replace(row))
 
     def close(self) -> None:
         self._stop = self._stop or perf_counter()
 
-    def text(self, no_device: bool) -> str:
-        """With `no_device`, one sentence stands for every line's reason."""
+    def text(self, has_no_device: Callable[[], bool], notes: Sequence[str]) -> Text:
+        """Whether there is a device is asked only if a call stayed on the CPU."""
         elapsed = (self._stop or perf_counter()) - self._start
-        rows = sorted(self._rows.copy().items(), key=lambda item: -item[1].seconds)
-        seconds = sum(row.seconds for _, row in rows)
-        others = sum(row.calls for (*_, function), row in rows if function)
-        seen = _count(sum(row.calls for _, row in rows) - others, "product")
-        seen += f" and {_count(others, 'call')} of linalg" * bool(others)
-        heading = (
-            f"hetmm saw {seen}, which took {units.seconds(seconds)}: "
-            f"{seconds / elapsed:.0%} of {units.seconds(elapsed)}. "
-            f"Devices ran {_count(self._launches, 'kernel')}."
+        rows = sorted(self.rows.copy().values(), key=lambda row: -row.seconds)
+        seen = [row for row in rows if not isinstance(row.longest[1], Missed)]
+        no_device = bool(seen) and not self.launches and has_no_device()
+        heading = list(self._heading(rows, elapsed))
+        if no_device:
+            gains = [(row, x) for row in seen if (x := _seconds_on_a_gpu(row))]
+            heading += _NO_DEVICE, _prospect(gains, elapsed)
+            reasons = {row.longest: "" for row in seen}
+            reasons |= {row.longest: prospects.told(seconds) for row, seconds in gains}
+            rows = [replace(x, reason=reasons.get(x.longest, x.reason)) for x in rows]
+        table = list(_table(rows, elapsed))
+        lines = heading.copy()
+        for share, seconds, place, *details in table:
+            lines += f"{share:>4} {seconds:>8}  {place}", *(" " * 15 + x for x in details if x)
+        text, headings = (
+            Text("\n".join((*lines, *notes))),
+            ("Share", "Time", "Line", "Calls", "Why"),
         )
-        lines = [heading, *[_NO_DEVICE] * no_device] if rows else [heading, _NONE_SEEN]
-        for ((path, number), engines, _), row in rows[:_MOST_LINES]:
-            place = _shortened(path) + (f":{number}" if number else "")
-            lines += [
-                f"{row.seconds / elapsed:4.0%} {units.seconds(row.seconds):>8}  {place}",
-                f"{'':15}{_count(row.calls, 'call')} on {engines}: {_operands(row)}",
-                *[f"{'':15}{row.reason}"] * (not no_device),
-            ]
-        if rest := rows[_MOST_LINES:]:
-            seconds = sum(row.seconds for _, row in rest)
-            lines.append(
-                f"{seconds / elapsed:4.0%} {units.seconds(seconds):>8}  "
-                f"{_count(len(rest), 'other line')}"
-            )
-        return "\n".join(lines)
+        text.html = tables.as_html("\n".join((*heading, *notes)), headings, table)
+        return text
+
+    def _join(self, new: _Row) -> None:
+        line, called = new.longest
+        row = self.rows.setdefault((line, new.engines, called.function), new)
+        if row is new:
+            return
+        row.varied |= new.varied or new.longest != row.longest
+        if new.longest_seconds > row.longest_seconds:
+            row.longest, row.longest_seconds = new.longest, new.longest_seconds
+        if new.longest == row.longest:
+            row.reason = new.reason
+        row.seconds += new.seconds
+        row.calls += new.calls
+
+    def _heading(self, rows: Sequence[_Row], elapsed: float) -> Iterator[str]:
+        products, factored, missed = (
+            [row for row in rows if isinstance(row.longest[1], kind)]
+            for kind in (Multiplied, Factored, Missed)
+        )
+        calls = _count(products, "product") + f" and {_count(factored, 'call')} of linalg" * bool(
+            factored
+        )
+        seconds = _seconds(products + factored)
+        yield (
+            f"hetmm saw {calls}, which took {units.seconds(seconds)}: "
+            f"{seconds / elapsed:.0%} of {units.seconds(elapsed)}. "
+            f"Devices ran {self.launches} kernel{'s' * (self.launches != 1)}."
+        )
+        if starting := self.starting_seconds:
+            yield f"Waiting for the devices to start took {_share(starting, elapsed)} more."
+        if missed:
+            took = _share(_seconds(missed), elapsed)
+            yield f"It could not take {_count(missed, 'long call')}, which took {took}."
+        if not rows:
+            yield _NONE_SEEN
 
 
-def _shortened(path: str) -> str:
-    try:
-        return path.removeprefix(os.getcwd() + os.sep)
-    except OSError:  # the program has removed its working folder
-        return path
+def _table(rows: Sequence[_Row], elapsed: float) -> Iterator[tuple[str, ...]]:
+    def timed(seconds: float, *cells: str) -> tuple[str, ...]:
+        return f"{seconds / elapsed:.0%}", units.seconds(seconds), *cells
+
+    for row in rows[:_MOST_LINES]:
+        line, called = row.longest
+        calls = f"{_count([row], 'call')} on {row.engines}: {called}" + ", and others" * row.varied
+        yield timed(row.seconds, sites.named(line), calls, str(row.reason))
+    if rest := rows[_MOST_LINES:]:
+        yield timed(_seconds(rest), f"{len(rest)} other line{'s' * (len(rest) != 1)}", "", "")
 
 
-def _operands(row: _Row) -> str:
-    if isinstance(called := row.longest[1], Factored):
-        return f"{called}" + ", and others" * row.varied
-    a, b, a_dtype, b_dtype = called
-    shapes = " @ ".join("×".join(map(str, shape)) for shape in (a, b))
-    dtypes = " and ".join(dict.fromkeys((a_dtype.name, b_dtype.name)))
-    return f"{shapes}, {dtypes}" + ", and others" * row.varied
+def _seconds_on_a_gpu(row: _Row) -> float | None:
+    """Of all its calls, going by the longest. None unless a GPU would be given them."""
+    seconds = prospects.seconds_on_a_gpu(row.longest[1], row.longest_seconds)
+    return seconds and seconds * row.seconds / row.longest_seconds
 
 
-def _count(number: int, noun: str) -> str:
+def _prospect(gains: Sequence[tuple[_Row, float]], elapsed: float) -> str:
+    before, after = _seconds(row for row, _ in gains), sum(seconds for _, seconds in gains)
+    return prospects.verdict(before, after, elapsed)
+
+
+def _seconds(rows: Iterable[_Row]) -> float:
+    return sum(row.seconds for row in rows)
+
+
+def _share(seconds: float, elapsed: float) -> str:
+    return f"{units.seconds(seconds)} ({seconds / elapsed:.0%})"
+
+
+def _count(rows: Sequence[_Row], noun: str) -> str:
+    number = sum(row.calls for row in rows)
     return f"{number} {noun}" + "s" * (number != 1)

@@ -31,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     runs_program = words[:1] == ["run"]  # which starts sooner without the other commands' imports
     if isinstance(sys.stdout, io.TextIOWrapper) and not runs_program:
         sys.stdout.reconfigure(errors="replace")  # not every encoding has × and a plan's tree
-    arguments = _parser(["run"] if runs_program else _COMMANDS).parse_args(words)
+    parser = _parser(["run"] if runs_program else _COMMANDS)
+    arguments = parser.parse_args(
+        _command("run").separated(words, parser) if runs_program else words
+    )
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")

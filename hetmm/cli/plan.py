@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import json
+from dataclasses import replace
+from typing import Any
 
 import hetmm
+from hetmm.planning.plan import idle
+from hetmm.profiles import files
 from hetmm.tuning.flags import scheduler_options, whole_number
 from hetmm.tuning.output import show
 
@@ -16,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     k = parser.add_argument("k", metavar="K", type=_lengths, help="columns of A, and rows of B")
     n.required = k.required = False  # with nargs="?", no flag could stand between the sizes
     parser.add_argument("--dtype", default="float32", help="a NumPy type (default: float32)")
+    parser.add_argument("--json", action="store_true", help="print the same facts as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,8 +29,45 @@ def run(arguments: argparse.Namespace) -> None:
     if len(lengths) not in (1, 3):
         raise argparse.ArgumentError(None, "give the size as M N K, MxNxK or N")
     m, n, k = lengths if len(lengths) == 3 else lengths * 3
-    with hetmm.Scheduler(**scheduler_options(arguments)) as scheduler:
-        show(str(scheduler.plan(m, n, k, arguments.dtype)))
+    with hetmm.Scheduler(**_with_cards(scheduler_options(arguments))) as scheduler:
+        plan = scheduler.plan(m, n, k, arguments.dtype)
+    show(json.dumps(_record(plan), indent=2) if arguments.json else str(plan))
+
+
+def _with_cards(options: dict[str, Any]) -> dict[str, Any]:
+    """With a profile, `devices` may name its cards. One that is named twice is two such cards."""
+    if not (options.get("profile") and (indices := options.get("devices"))):
+        return options
+    profile = files.find(options["profile"])
+    cards = tuple(profile.devices[i] for i in indices if i < len(profile.devices))
+    if len(cards) < len(indices) or any(card.kind == "cpu" for card in cards):
+        return options
+    return options | {"profile": replace(profile, devices=cards), "devices": None}
+
+
+def _record(plan: hetmm.Plan) -> dict[str, Any]:
+    problem, tiling = plan.problem, plan.tiling
+    engines = [
+        {
+            "name": name,
+            "share": tiling.speeds[name] / sum(tiling.speeds.values()),
+            "kernel": blocking.kernel,
+            "winograd_levels": blocking.levels,
+        }
+        for name, blocking in tiling.blockings.items()
+    ]
+    return {
+        "version": hetmm.__version__,
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "dtype": problem.result_dtype,
+        "profile": plan.machine.profile_name,
+        "predicted_seconds": plan.predicted_seconds,
+        "leaves": plan.cuts[-1].count,
+        "engines": engines,
+        "idle": idle(plan),
+    }
 
 
 def _lengths(text: str) -> list[int]:

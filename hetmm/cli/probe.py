@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rich.padding import Padding
@@ -43,8 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _probe(options: dict[str, Any]) -> Record:
     with hetmm.Scheduler(**options) as scheduler:
-        thresholds = {dtype: session_of(scheduler).thresholds(dtype) for dtype in _DTYPES}
-    devices = [_probe_device(device, options) for device in hetmm.devices()]
+        session = session_of(scheduler)
+        thresholds = {dtype: session.thresholds(dtype) for dtype in _DTYPES}
+        chosen = {device.index for device in session.devices}
+    limit_for = session.options.limit_for
+    devices = [_probe_device(x, options, limit_for(x.index)) for x in hetmm.devices()]
     return {
         "version": hetmm.__version__,
         "devices": devices,
@@ -54,25 +57,26 @@ def _probe(options: dict[str, Any]) -> Record:
             | {"pinned": sorted(found.pinned)}
             for dtype, found in thresholds.items()
         },
-        "advice": _advice(devices),
+        "advice": _advice(devices, chosen, session.options.use_cpu),
     }
 
 
-def _probe_device(device: hetmm.Device, options: dict[str, Any]) -> Record:
+def _probe_device(device: hetmm.Device, options: dict[str, Any], limit: int | None) -> Record:
     """Starts the device, so the kernels named are ones that passed their self-check on it."""
     dtypes = _DTYPES if device.fp64 else _DTYPES[:1]
     choice = {name: options[name] for name in ("precision", "tensor_cores") if name in options}
     with hetmm.Scheduler(devices=[device.index], use_cpu=False, **choice) as scheduler:
         kernels = {dtype: session_of(scheduler).start(dtype).get(device.name) for dtype in dtypes}
+    limited = replace(device, memory_bytes=min(device.memory_bytes, limit or device.memory_bytes))
     return asdict(device) | {
-        "capacity": {dtype: device.capacity(dtype) for dtype in dtypes},
+        "capacity": {dtype: limited.capacity(dtype) for dtype in dtypes},
         "kernel": kernels,
         "usable": any(kernels.values()),
     }
 
 
-def _advice(devices: list[Record]) -> str | None:
-    """Why no device is used by default, and what to do about it."""
+def _advice(devices: list[Record], chosen: set[int], use_cpu: bool) -> str | None:
+    """Why no device gets work under the flags given, and what to do about it."""
     if not devices:
         return f"BLAS will do all the work. {hardware.why_no_devices()}"
     usable = [device for device in devices if device["usable"]]
@@ -82,13 +86,22 @@ def _advice(devices: list[Record]) -> str | None:
             "warnings say why. Update the GPU's driver or, for a CPU device, install the system's "
             "PoCL (pocl-opencl-icd on Debian and Ubuntu)."
         )
-    if all(device["kind"] == "cpu" or device["simulated"] for device in usable):
+    cards = [x["index"] for x in usable if x["kind"] != "cpu" and not x["simulated"]]
+    working = chosen & {device["index"] for device in usable}
+    if working & set(cards) or (working and not use_cpu):
+        return None
+    if cards:
+        listed = ",".join(map(str, cards))
+        return f"No working GPU is among the chosen devices. To use one, pass --devices {listed}."
+    if working:
         return (
-            "There is no usable GPU or accelerator, so BLAS will do all the work. If the machine "
-            "has one, install its vendor's OpenCL driver. To run the OpenCL path on the CPU, "
-            f"pass --devices {usable[0]['index']} --no-cpu."
+            "BLAS is faster than OpenCL on the CPU, and will do the work unless you pass --no-cpu."
         )
-    return None
+    return (
+        "There is no usable GPU or accelerator, so BLAS will do all the work. If the machine "
+        "has one, install its vendor's OpenCL driver. To run the OpenCL path on the CPU, "
+        f"pass --devices {usable[0]['index']} --no-cpu."
+    )
 
 
 def _device_lines(device: Record) -> list[str]:
@@ -102,6 +115,7 @@ def _device_lines(device: Record) -> list[str]:
     rows = {
         "kind": device["kind"] + (", simulated" if device["simulated"] else ""),
         "platform": f"{device['platform']}, driver {device['driver']}",
+        "PCI address": device["address"],
         "memory": format_bytes(device["memory_bytes"]),
         "per-buffer limit": format_bytes(device["max_buffer_bytes"]),
         "largest square": by_dtype(device["capacity"]),
@@ -110,7 +124,7 @@ def _device_lines(device: Record) -> list[str]:
         "subnormals": flushing if device["flushes_subnormals"] else "kept",
         "kernel": by_dtype(device["kernel"]),
     }
-    return [f"  {label:<20}{value}" for label, value in rows.items()]
+    return [f"  {label:<20}{value}" for label, value in rows.items() if value]
 
 
 def _thresholds_table(thresholds: Record) -> Table:

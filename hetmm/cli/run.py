@@ -1,4 +1,4 @@
-"""Run a Python program, with NumPy's and SciPy's products going through hetmm."""
+"""Run a Python program, with NumPy's and SciPy's products and solves going through hetmm."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import BuiltinImporter, ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
@@ -21,20 +21,33 @@ from hetmm.tuning.flags import scheduler_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "hetmm run [options] (script.py | -m module) [arguments]"
+    parser.usage = "hetmm run [options] (script.py | -m module | -c code) [arguments]"
     parser.allow_abbrev = False  # or the program's own flags might be found ambiguous
     parser.add_argument(
-        "--summary", action="store_true", help="at exit, show each line's products on stderr"
+        "--summary", action="store_true", help="at exit, show each line's calls on stderr"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    parser.add_argument("-c", dest="is_code", action="store_true", help="the program is its text")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+
+def separated(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    """With a space after `-m` or `-c`, if one of those comes before the program has begun."""
+    for place, word in enumerate(words):
+        if word[:2] in ("-m", "-c") and word[2:]:
+            if parser.parse_args(words[:place]).program:
+                break
+            return [*words[:place], word[:2], "--", word[2:], *words[place + 1 :]]
+    return words
 
 
 def run(arguments: argparse.Namespace) -> Callable[[], None]:
     """Returns what runs the program, whose warnings and errors are not the command's."""
     words = arguments.program[arguments.program[:1] == ["--"] :]
     if not words:
-        raise argparse.ArgumentError(None, "name a script, or a module after -m")
+        raise argparse.ArgumentError(None, "name a script, a module after -m, or code after -c")
+    if arguments.is_module and arguments.is_code:
+        raise argparse.ArgumentError(None, "give -m or -c, and not both")
     return lambda: _run_as_main(words, arguments)
 
 
@@ -82,7 +95,8 @@ def _run_as_main(words: list[str], arguments: argparse.Namespace) -> None:
     sys.argv = list(words)
     try:
         _accelerate_after_numpy(arguments)
-        exec(_module_code(main) if arguments.is_module else _script_code(main), vars(main))
+        code_of = _module_code if arguments.is_module else _script_code
+        exec((_given_code if arguments.is_code else code_of)(main), vars(main))
     except SystemExit:
         raise
     except BaseException:  # Python reports it and ends, by the signal if this was Ctrl-C
@@ -105,6 +119,12 @@ def _script_code(main: ModuleType) -> Any:
         return compile(loader.get_data(path), path, "exec", dont_inherit=True)
     except OSError as error:
         _fail(f"can't open file {path!r}: {error.strerror}", status=2)
+
+
+def _given_code(main: ModuleType) -> Any:
+    text, sys.argv[0], main.__loader__ = sys.argv[0], "-c", BuiltinImporter
+    _search_first("")
+    return compile(text, "<string>", "exec", dont_inherit=True)
 
 
 def _module_code(main: ModuleType) -> Any:

@@ -91,16 +91,17 @@ def _show(profile: Profile) -> None:
             rates.add_row("BLAS", "", dtype, f"{units.flops(measured[-1].flops_per_second)}/s")
         notes.append(f"The host packs {units.format_bytes(host.packing_bytes_per_second)}/s.")
     for device in profile.devices:
+        name = device.name + f" at {device.address}" * bool(device.address)
         for kernel in device.kernels:
             rate = f"{units.flops(kernel.rates[-1].flops_per_second)}/s"
-            rates.add_row(device.name, kernel.name, kernel.dtype, rate)
+            rates.add_row(name, kernel.name, kernel.dtype, rate)
         link = device.link
         way = "shares the host's memory"
         if not device.shares_host_memory:
             way = f"uploads {units.format_bytes(link.upload_bytes_per_second)}/s"
         call, launch = map(units.seconds, (link.call_seconds, link.launch_seconds))
         notes += [
-            f"{device.name} {way} and starts in {units.seconds(link.startup_seconds)}.",
+            f"{name} {way} and starts in {units.seconds(link.startup_seconds)}.",
             f"A call to it costs {call}, and each command {launch} more.",
         ]
     show("", rates, "", *notes, "")

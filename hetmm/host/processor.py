@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hetmm.host import environment
 from hetmm.host.threads import get_ident
 
@@ -64,21 +66,16 @@ def blas_held_to(threads: int) -> Iterator[None]:
         _limit_owner.clear()
 
 
+@functools.cache
 def name() -> str:
-    return _described().get("model name") or platform.machine()
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in itertools.takewhile(str.strip, lines):  # of the first core
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
 
 
 def vector_bytes() -> int:
-    flags = _described().get("flags", "").split()
-    return 64 if "avx512f" in flags else 32 if "avx2" in flags else 16
-
-
-@functools.cache
-def _described() -> dict[str, str]:
-    """Linux's description of the first core."""
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            pairs = (x.split(":", 1) for x in itertools.takewhile(lambda line: ":" in line, lines))
-            return {key.strip(): value.strip() for key, value in pairs}
-    except OSError:
-        return {}
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return 64 if found & {"AVX512F", "X86_V4"} else 32 if found & {"AVX2", "X86_V3"} else 16

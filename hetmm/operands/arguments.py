@@ -124,9 +124,12 @@ def same_matrices(first: Argument, second: Argument) -> bool:
     return alike and x.ctypes.data == y.ctypes.data
 
 
-def result_dtype(a: np.dtype, b: np.dtype, out: np.dtype | None) -> np.dtype:
+def result_dtype(
+    a: np.dtype, b: np.dtype, out: np.dtype | None, asked: np.dtype | None = None
+) -> np.dtype:
     """The type of the product. NumPy raises if there is none, or `out` cannot take it."""
-    return np.matmul.resolve_dtypes((a, b, out))[2]
+    signature: Any = None, None, None if asked is None else type(asked)
+    return np.matmul.resolve_dtypes((a, b, out), signature=signature)[2]
 
 
 @functools.lru_cache(64)

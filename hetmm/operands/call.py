@@ -57,6 +57,7 @@ class Call:
         scalars: tuple[Any, Any] | None = None,
         empty: Callable[..., np.ndarray] = np.empty,
         scratch_bytes: int = BLAS_SCRATCH_BYTES,
+        dtype: np.dtype | None = None,
     ) -> None:
         """With alpha and beta the rules are `gemm`'s. Otherwise `c` is `out`, and may be None."""
         probe = not (scalars and _is_zero(scalars[0]))
@@ -69,11 +70,11 @@ class Call:
         if scalars:
             self._dtype = arguments.widest_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
         elif self._fresh:
-            self._dtype = arguments.result_dtype(left.dtype, right.dtype, None)
+            self._dtype = arguments.result_dtype(left.dtype, right.dtype, None, dtype)
         else:
             if len(c.shape) < max(len(left.shape), len(right.shape)):
                 c = arguments.padded_output(c, left.shape, right.shape)
-            self._dtype = arguments.result_dtype(left.dtype, right.dtype, np.dtype(c.dtype))
+            self._dtype = arguments.result_dtype(left.dtype, right.dtype, np.dtype(c.dtype), dtype)
         self.shapes = arguments.check_shapes(
             left.shape, right.shape, None if self._fresh else tuple(c.shape)
         )

@@ -22,7 +22,9 @@ def overrides_numpy(value: Any) -> bool:
     return isinstance(value, np.ndarray) and hasattr(value, "mask")
 
 
-def suits_numpy(a: Any, b: Any, out: Any, planned_volume: float) -> bool:
+def suits_numpy(
+    a: Any, b: Any, out: Any, planned_volume: float, dtype: np.dtype | None = None
+) -> bool:
     """Objects with their own idea of a product, and types that no kernel has.
 
     Also tiny products and those with a vector, if m·n·k is under `planned_volume`.
@@ -34,23 +36,25 @@ def suits_numpy(a: Any, b: Any, out: Any, planned_volume: float) -> bool:
         return False
     if out is not None and may_be_mapped_again(out, a, b):
         return False
-    if a.dtype.char in "OgG" or b.dtype.char in "OgG":
+    types = (a.dtype, b.dtype) if dtype is None else (dtype, dtype)
+    if types[0].char in "OgG" or types[1].char in "OgG":
         return not any(map(mapping_of, given))  # it would convert a file whole
     if not 0 < (volume := _volume(a, b)) < planned_volume:
         return False
-    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+    if types[0].kind in "biu" and types[1].kind in "biu":
         return volume < _INTEGER_LOOP_VOLUME
     if volume < TINY_VOLUME:
         return not _might_lose_symmetry(a, b)
-    return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == a.dtype for x in given)
+    return a.ndim + b.ndim <= 3 and all(_is_plain(x) and x.dtype == types[0] for x in given)
 
 
-def hand_over(a: Any, b: Any, out: Any) -> tuple[Any, int]:
+def hand_over(a: Any, b: Any, out: Any, dtype: np.dtype | None) -> tuple[Any, int]:
     """NumPy's answer and its flops, which are unknown unless it is an array of NumPy's."""
     a, b = (loaded(x) if isinstance(x, Kept) else x for x in (a, b))
     if isinstance(out, np.ndarray):
         will_write(out)
-    result = np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+    keywords: Any = {name: x for name, x in (("out", out), ("dtype", dtype)) if x is not None}
+    result = np.matmul(a, b, **keywords)
     if not (isinstance(a, np.ndarray) and a.ndim and isinstance(result, (np.ndarray, np.generic))):
         return result, 0
     return result, result.size * a.shape[-1] * (8 if result.dtype.kind == "c" else 2)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from hetmm import units
+from hetmm import tables, units
 from hetmm.planning.machine import BLAS, Machine
 from hetmm.planning.shapes import Problem
 from hetmm.planning.spans import Spans
@@ -17,6 +17,8 @@ LONGEST_DIMENSION = 10**12
 """Well within the whole numbers that a float holds exactly, which the planner relies on."""
 
 MOST_LISTED_LEAVES = 10**6
+
+_LABEL = 11  # characters, at the start of each line of totals
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,28 @@ class Plan:
             return "An empty product: nothing to multiply."
         return "\n".join((*_totals(self), "", *_tree(self)))
 
+    def _repr_html_(self) -> str:
+        if not self.engines:
+            return tables.as_html(str(self), (), ())
+        rows = [(line[:_LABEL].strip(), line[_LABEL:]) for line in _totals(self)]
+        return tables.as_html("", ("Plan", ""), rows)
+
+
+def idle(plan: Plan) -> dict[str, str]:
+    """Why each device that the plan could have used gets no work."""
+    machine, on_blas = plan.machine, plan.engines == (BLAS,)
+    if on_blas:
+        reason = "BLAS would take under 1.25 times its time" if machine.k0 is None else "K0 says so"
+    elif machine.k1 is None:
+        reason = "it would gain under 3%, since the devices share the host's copying and Python"
+    else:
+        reason = "K1 says so"
+    return {
+        each.name: reason if each.kernels(plan.problem) else "it has no kernel for this type"
+        for each in machine.accelerators
+        if plan.engines and each.name not in plan.engines
+    }
+
 
 def _strategy(engines: tuple[str, ...]) -> str:
     return "blas" if engines == (BLAS,) else "single" if len(engines) == 1 else "multi"
@@ -119,7 +143,9 @@ def _totals(plan: Plan) -> Iterator[str]:
         share = tiling.speeds[name] / sum(tiling.speeds.values())
         kernel = "" if name == BLAS else f", {blocking.kernel} kernel"
         levels = f", Winograd levels: {blocking.levels}" if blocking.levels else ""
-        yield f"{'' if index else 'Engines':11}{name}: {share:.0%}{kernel}{levels}"
+        yield f"{'' if index else 'Engines':{_LABEL}}{name}: {share:.0%}{kernel}{levels}"
+    for index, (name, reason) in enumerate(idle(plan).items()):
+        yield f"{'' if index else 'Idle':{_LABEL}}{name}: {reason}"
 
 
 def _tree(plan: Plan) -> Iterator[str]:

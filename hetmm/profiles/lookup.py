@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -57,10 +56,10 @@ def device_profile(
     """The device's profile, and the name of its source. `trusted` are the user's, best first."""
     vendor, source = _vendor_profile(device, shipped)
     link, known = replace(vendor.link, estimated=True), dict[tuple[str, str], KernelProfile]()
-    found = (
-        (x, each) for x in (*trusted, *shipped) for each in x.devices if each.name == device.name
-    )
-    for profile, measured in itertools.islice(found, 1):
+    for profile in (*trusted, *shipped):
+        if not (twins := [each for each in profile.devices if each.name == device.name]):
+            continue
+        measured = next((each for each in twins if each.address == device.address), twins[0])
         if measured.driver not in ("", device.driver) and profile in trusted:
             warn_caller(
                 f"profile {profile.name!r} measured {device.name} under driver "
@@ -69,6 +68,7 @@ def device_profile(
             )
         link, source = measured.link, profile.name
         known = {(kernel.name, kernel.dtype): kernel for kernel in measured.kernels}
+        break
     # Sizes, and which kernels exist, are always the device's own word.
     described = DeviceProfile(
         device.name,
@@ -79,6 +79,7 @@ def device_profile(
         link,
         _kernels(device, vendor, known),
         device.driver,
+        device.address,
     )
     return described, source
 

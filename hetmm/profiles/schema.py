@@ -38,6 +38,8 @@ class Device:
     simulated: bool = field(repr=False)
     kernels: Mapping[str, tuple[str, ...]] = field(repr=False, hash=False)
     """For each type, such as `"float64"`, and for `"float32-high"`: its kernels, best first."""
+    address: str = field(default="", repr=False)
+    """On the PCI bus, as `lspci -D` writes it, if the driver tells."""
 
     def capacity(self, dtype: npt.DTypeLike = "float32") -> int:
         """The largest n for which three n × n matrices fit, in total and buffer by buffer."""
@@ -116,6 +118,8 @@ class DeviceProfile:
     link: Link
     kernels: tuple[KernelProfile, ...]
     driver: str = ""
+    address: str = ""
+    """Of the card that was measured. Its twin in another slot may have another link."""
 
 
 @dataclass(frozen=True)

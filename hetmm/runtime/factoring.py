@@ -82,6 +82,7 @@ def attempt(session: Session, request: Request | None) -> Iterator[Any]:
                 function, rough_flops = request.rough
                 session.brief_flops[function] = min(rough_flops + 1, session.unplanned_volume)
             return
+        starting = session.starting_seconds  # building the leaves is no guide to later calls
         recorded, shown = session.recording(request.workload, start), session.runner.watching
         with recorded as recording, shown("Factoring", flops) as progress:
             call, found = (
@@ -100,7 +101,7 @@ def attempt(session: Session, request: Request | None) -> Iterator[Any]:
                 yield found
             if progress:
                 progress.finish()
-        session.observe(choice, perf_counter() - start - call.building_seconds)
+        session.observe(choice, perf_counter() - start - (session.starting_seconds - starting))
     finally:
         is_under_way.reset(token)
 
@@ -177,7 +178,6 @@ class Factoring:
     ) -> None:
         self.workload, self.warnings, self.empty = workload, recording.warnings, session.empty
         self.dtype = dtype = np.dtype(workload.dtype)
-        self.building_seconds = 0.0
         self._session, self._only, self._cancelled = session, only, False
         self._recording, self._progress = recording, progress
         self._kind = Problem(1, 1, 1, dtype.name, dtype.itemsize)
@@ -276,7 +276,7 @@ class Factoring:
                     engines.turns.submit(
                         name, engine.warm, self.dtype, each, self.warnings
                     ).result()
-                self.building_seconds += perf_counter() - start
+                self._session.starter.waited_seconds += perf_counter() - start
             return engine.factor(routine, plan, self)
         except Stopped:
             raise SystemExit from None  # the interpreter is exiting, so this thread ends quietly

@@ -7,7 +7,6 @@ import timeit
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -150,12 +149,17 @@ def _verified(host: HostProfile) -> HostProfile:
     likely = lookup.host_profile((), "", cores, threads, processor.vector_bytes())[0]
     for dtype in "float32", "float64":
         given, expected = (getattr(x, f"{dtype}_blas") for x in (host, likely))
-        rate, a = rate_at(given, _TIMED_SIZE), np.broadcast_to(np.ones(1, dtype), [_TIMED_SIZE] * 2)
-        if is_plainly_wrong(rate / rate_at(expected, _TIMED_SIZE)):
-            seconds = min(timeit.repeat(partial(np.matmul, a.copy(), a.copy()), number=1))
-            if is_plainly_wrong(factor := 2 * _TIMED_SIZE**3 / seconds / rate):
-                host = replace(host, **{f"{dtype}_blas": scaled(given, factor)})  # type: ignore[arg-type]
+        rate = rate_at(given, _TIMED_SIZE)
+        is_doubtful = is_plainly_wrong(rate / rate_at(expected, _TIMED_SIZE))
+        if is_doubtful and is_plainly_wrong(factor := _timed_rate(dtype) / rate):
+            host = replace(host, **{f"{dtype}_blas": scaled(given, factor)})  # type: ignore[arg-type]
     return host
+
+
+def _timed_rate(dtype: str) -> float:
+    """The product is called from this file, so `accelerate` knows it for hetmm's own."""
+    a, b = np.ones((2, _TIMED_SIZE, _TIMED_SIZE), dtype)
+    return 2 * _TIMED_SIZE**3 / min(timeit.repeat(lambda: a @ b, number=1))
 
 
 def _distinct(names: Sequence[str]) -> Iterator[str]:

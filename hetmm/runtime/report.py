@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hetmm import tables, units
 from hetmm.engines.protocol import DOWNLOAD, MULTIPLY, PACK, PREPARE, UNPACK, UPLOAD, Meter
 from hetmm.errors import DeviceError, warn_caller
 from hetmm.planning.machine import BLAS
@@ -42,6 +43,18 @@ class Report:
     """Those that were given work."""
     reason: str = ""
     """One sentence: why these engines ran the call."""
+
+    def _repr_html_(self) -> str:
+        headings = "Engine", "Kernel", "Work", "Launches", "Up", "Down", "Computing"
+        rows = (
+            (
+                *(x.name, x.kernel, units.flops(x.flops), x.launches),
+                *map(units.format_bytes, (x.bytes_to_device, x.bytes_from_device)),
+                units.seconds(x.compute_seconds),
+            )
+            for x in self.engines
+        )
+        return tables.as_html(f"{units.seconds(self.seconds)}. {self.reason}", headings, rows)
 
 
 Reason = object

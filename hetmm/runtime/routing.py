@@ -27,7 +27,7 @@ from hetmm.runtime.starting import Starter, kind_of
 
 _CALL_SECONDS = 2.5e-4  # about the least that any device takes over a call, whatever its size
 _UNSEEN_SECONDS = 2e-3  # choosing and observing take a fiftieth of a call this long
-_START_SECONDS = 0.4  # what a GPU's start and its driver's exit take from a program, measured
+START_SECONDS = 0.4  # what a GPU's start and its driver's exit take from a program, measured
 _TINY_FLOPS = 2**26  # LAPACK takes a millisecond or two over these, which no device clearly beats
 _LONG_SECONDS = 0.3  # NumPy sees no Ctrl-C during a product, and a plan costs one this long nothing
 
@@ -253,11 +253,11 @@ class Router:
         """
         (on_blas, on_devices), like, starter = standing.paces, operation.like, self._starter
         saving, kept = _saving(on_blas, on_devices) * work, like.left.kept or like.right.kept
-        repaid = self._roster.has_started or self._savable_seconds + saving > _START_SECONDS
+        repaid = self._roster.has_started or self._savable_seconds + saving > START_SECONDS
         if on_devices == math.inf or not (kept or (repaid and saving > 0)):
             return False
         problem, version = operation.problem(dtype, sizes), self._roster.version
-        if (waits := kept or self.waits) or saving > max(_START_SECONDS, starter.least_seconds()):
+        if (waits := kept or self.waits) or saving > max(START_SECONDS, starter.least_seconds()):
             plan = self._plans.get(problem).plan
             if waits or starter.seconds(plan) + operation.seconds(plan) < on_blas * work:
                 starter.wait_for(plan)

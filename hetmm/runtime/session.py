@@ -223,8 +223,9 @@ class Session:
         return list(self.inventory.devices.values())
 
     @property
-    def found_no_device(self) -> bool:
-        return self.inventory.listed and not self.inventory.devices
+    def starting_seconds(self) -> float:
+        """For which calls have waited for devices to start, in all."""
+        return self.starter.waited_seconds
 
     def kernels(self) -> set[str]:
         """The names of those that the devices offer."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from time import perf_counter
 
 import numpy as np
 
@@ -45,6 +46,8 @@ class Starter:
         """If it `verifies`, each device's profile is checked by brief timings."""
         self._inventory, self._engines, self._roster = inventory, engines, engines.roster
         self._verifies = verifies
+        self.waited_seconds = 0.0
+        """For which callers have been held up."""
 
     def least_seconds(self) -> float:
         """What a start surely takes, as far as can be told without listing the devices."""
@@ -70,7 +73,10 @@ class Starter:
 
     def wait_for_kernels(self, problem: Problem, kernels: Mapping[str, str]) -> dict[str, str]:
         """Build one on each engine, all at once. Returns what each will run: "" if it failed."""
-        return self._engines.turns.take(self._warm_all, problem, kernels) or {}
+        start = perf_counter()
+        running = self._engines.turns.take(self._warm_all, problem, kernels)
+        self.waited_seconds += perf_counter() - start
+        return running or {}
 
     def begin(self, problem: Problem) -> None:
         """List the devices, and make them ready for such problems. This returns at once."""

@@ -28,7 +28,7 @@ def tune(
     announce("BLAS and the host's memory")
     host = host_tuning.measure(seconds * _HOST_SHARE)
     fitted = []
-    distinct = list({device.name: device for device in reversed(devices)}.values())[::-1]
+    distinct = list({(device.name, device.address): device for device in devices}.values())
     for device in distinct:
         try:
             search_seconds = seconds * _SEARCH_SHARE / len(distinct)

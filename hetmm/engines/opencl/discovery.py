@@ -83,7 +83,9 @@ def _survey() -> tuple[list[tuple[Device, cl.Device]], list[str]]:
             for handle in platform.get_devices():
                 if handle.available and handle.compiler_available:
                     card = identity.Identity.of(handle, _query)
-                    listed[number].append((card, _describe(handle), handle))
+                    listed[number].append(
+                        (card, replace(_describe(handle), address=card.address), handle)
+                    )
                 else:
                     causes.append(f"{handle.name} is unavailable or has no compiler")
         except cl.Error as error:

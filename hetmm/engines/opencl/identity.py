@@ -56,6 +56,11 @@ class Identity(NamedTuple):
         vendor = handle.vendor_id if is_gpu else None
         return cls(handle.int_ptr, rank, vendor, frozenset(names), domain, place, luid, uuid)
 
+    @property
+    def address(self) -> str:
+        domain = "" if self.domain is None else f"{self.domain:04x}:"
+        return domain + "{:02x}:{:02x}.{:x}".format(*self.place) if self.place else ""
+
     def likeness(self, other: Identity) -> int:
         """0 for different cards, and more as it is surer that they are one."""
         if self.handle == other.handle:
