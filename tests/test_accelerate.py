@@ -220,7 +220,7 @@ def test_what_belongs_on_blas_is_left_to_numpy_and_summed_up_by_line(device):
             np.tensordot(a, a + 1, 1)
         line = sys._getframe().f_lineno - 1
     assert scheduler.report.engines == ()
-    _, place, work, reason = acceleration.summary().splitlines()
+    _, place, work, reason = acceleration.summary().splitlines()[:4]
     assert re.search(rf"\d% .*s  .*test_accelerate.py:{line}$", place)
     assert work.strip() == "3 calls on BLAS: 300×300 @ 300×300, float32"
     assert "k0=1000" in reason

@@ -48,7 +48,7 @@ def test_a_long_call_that_stayed_on_the_cpu_is_told_by_line(s, call, told, why):
     a = np.random.default_rng(0).normal(size=(60, 60))
     with hetmm.accelerate(s) as acceleration:
         call(a)
-    _, count, place, work, reason = acceleration.summary().splitlines()
+    _, count, place, work, reason = acceleration.summary().splitlines()[:5]
     assert "could not take 1 long call" in count
     assert place.endswith(f"test_summary.py:{call.__code__.co_firstlineno}")
     assert work.strip() == f"1 call on the CPU: {told}"

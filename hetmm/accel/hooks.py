@@ -10,7 +10,7 @@ from types import ModuleType
 
 from hetmm.accel import entrances, gates, linalg_calls, numpy_calls, scipy_calls, slots
 from hetmm.errors import warn_caller
-from hetmm.host.elf import Unrecognised
+from hetmm.host.elf import HAS_ELF, Unrecognised
 from hetmm.host.threads import RLock
 from hetmm.host.watching import Watcher
 
@@ -57,7 +57,7 @@ def remove() -> None:
 
 def _hook_module(module: ModuleType) -> None:
     with _or_left(name := module.__name__):
-        if name in scipy_calls.MODULES and not slots.HAS_ELF:
+        if name in scipy_calls.MODULES and not HAS_ELF:
             left["ELF"] = "hetmm reaches SciPy's `gemm`, `syrk` and `herk` only on Linux."
         elif name in scipy_calls.MODULES:
             slots.check_system()

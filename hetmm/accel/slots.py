@@ -10,13 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from hetmm.host.elf import Library, Unrecognised, region_of, regions
+from hetmm.host.elf import HAS_ELF, Library, Unrecognised, region_of, regions
 
 HEAD_BYTES = object.__basicsize__
 """An object's own fields begin this far from its `id`."""
-
-HAS_ELF = sys.platform == "linux"
-"""Whether `of_imports` can read the links of an extension module."""
 
 FASTCALL, KEYWORDS = 0x80, 0x02  # CPython's METH_ flags
 _HAS_VECTORCALL, _TP_CALL = 1 << 11, 50  # a flag of types, and the number of a slot

@@ -105,7 +105,8 @@ def _run_as_main(words: list[str], arguments: argparse.Namespace) -> None:
 
 
 def _script_code(main: ModuleType) -> Any:
-    path = os.path.join(os.getcwd(), sys.argv[0])
+    is_tidied = os.name == "nt"  # by Python itself
+    path = os.path.abspath(sys.argv[0]) if is_tidied else os.path.join(os.getcwd(), sys.argv[0])
     if finder := pkgutil.get_importer(path):  # a folder or a zip file
         _search_first(path, always=True)
         spec = finder.find_spec("__main__")

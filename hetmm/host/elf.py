@@ -8,11 +8,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+HAS_ELF = sys.platform == "linux"
 
 _64_BIT_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _SYMTAB, _RELA, _DYNSYM = 2, 4, 11
@@ -61,6 +64,8 @@ def region_of(address: int, among: list[Region]) -> Region:
 class Library:
     def __init__(self, path: str, *names: str) -> None:
         """Where a function that it exports is, by any of `names`, tells where it was loaded."""
+        if not HAS_ELF:
+            raise Unrecognised("this is not Linux")
         self._loaded = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
         exported = ((x, at) for x in names if (at := _address(self._loaded, x)))
         name, address = next(exported, ("", 0))

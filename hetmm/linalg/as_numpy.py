@@ -160,7 +160,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = _RCOND) -> Request | None:
         (x, residuals, rank, values), (m, n), dtype = found, a.shape, _rounded(a, b)
         x, real = x.reshape(n, *b.shape[1:]).astype(dtype), np.finfo(dtype).dtype
         residuals = residuals if m > n == rank else residuals[:0]
-        return x, residuals.astype(real), np.int32(rank), values.astype(real)
+        return x, residuals.astype(real), np.intc(rank), values.astype(real)
 
     if not (
         (rcond is None or 0 < rcond < 1) and (pair := arguments.with_sides(arguments.matrix(a), b))
