@@ -31,9 +31,9 @@ class Centred:
 
 
 def covariance(table: np.ndarray, scheduler: hetmm.Scheduler) -> np.ndarray:
-    mean = table.mean(axis=0, dtype=np.float64)
-    gram = scheduler.matmul(Centred(table.T, mean[:, np.newaxis]), Centred(table, mean))
-    return gram / (len(table) - 1)
+    """`keep` gives the table a `.T`. So the product is known to be symmetric, and half is done."""
+    with scheduler.keep(Centred(table, table.mean(axis=0, dtype=np.float64))) as centred:
+        return scheduler.matmul(centred.T, centred) / (len(table) - 1)
 
 
 def write_table(path: Path, rows: int, columns: int) -> None:

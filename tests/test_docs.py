@@ -89,6 +89,13 @@ def test_the_covariance_example_survives_a_large_mean():
         np.testing.assert_allclose(covariance(table, scheduler), np.cov(table.T), atol=1e-5)
 
 
+def test_the_covariance_example_does_half_the_product(device):
+    covariance = runpy.run_path(str(ROOT / "examples" / "gram_from_disk.py"))["covariance"]
+    with hetmm.Scheduler([device], use_cpu=False, recursion_point=64) as scheduler:
+        covariance(np.random.default_rng(0).random((64, 512), np.float32), scheduler)
+        assert 0 < scheduler.report.engines[0].flops < 0.6 * 2 * 64 * 512**2
+
+
 def test_the_neighbours_example_reduces_many_tiles_from_a_device(device):
     nearest = runpy.run_path(str(ROOT / "examples" / "nearest_neighbours.py"))["nearest"]
     points = np.random.default_rng(0).standard_normal((900, 32), np.float32)

@@ -35,13 +35,15 @@ def test_repeats_give_medians_and_hide_no_wrong_answer(tmp_path, monkeypatch):
 
 
 def test_warm_programs_reach_the_device_and_agree(device, tmp_path, capsys):
-    needed("sklearn")
+    needed("sklearn"), needed("statsmodels")
     flags = f"--only warm --devices {device} --no-cpu"
-    status, rows = run(f"{flags} --scale 0.01", tmp_path)
+    status, rows = run(f"{flags} --scale 0.02", tmp_path)
     assert status == 0
-    assert all(row["launches"] for row in rows if row["program"] != "solve")
+    assert all(row["launches"] for row in rows)
     mean = statistics.geometric_mean(row["gain"] for row in rows)
-    assert abs(float(capsys.readouterr().out.split("geometric mean ")[1].split()[0]) - mean) < 0.01
+    assert (
+        abs(float(capsys.readouterr().out.split("geometric mean ")[1].split(",")[0]) - mean) < 0.01
+    )
 
 
 def test_a_whole_process_gets_the_schedulers_flags(device, tmp_path):

@@ -1,10 +1,11 @@
-"""Time ordinary NumPy, SciPy and scikit-learn programs without hetmm and with it.
+"""Time ordinary programs of statistics, machine learning and physics without hetmm and with it.
 
 The two sides take turns, and their answers are compared. `warm` times the computation alone, under
 hetmm.accelerate with the devices started. `whole` times the process, under `hetmm run`.
 
     python -m experiments.programs
-    python -m experiments.programs --only warm --programs pca ridge --summaries
+    python -m experiments.programs --only warm --programs kinship full_pca --summaries
+    python -m experiments.programs --only whole --scale 1.7
     python -m experiments.programs --scale 0.05 --devices 0 --no-cpu
 """
 
@@ -22,21 +23,20 @@ from experiments.programs import timing
 from experiments.records import RESULTS, Record, Row, markdown
 from hetmm.tuning.flags import add_scheduler_flags, positive_number, scheduler_options
 
-LARGE_PRODUCTS = (
-    "matrix_power",
-    "subspace_iteration",
-    "cosine_similarity",
-    "corrcoef",
-    "newton_schulz",
-    "einsum",
-    "randomized_svd",
-    "ridge",
-    "pca",
-    "nmf",
-    "top_ten",
+FACTORING = (
+    "mixed_model",
+    "gaussian_process",
+    "kernel_ridge",
+    "least_squares",
+    "standard_errors",
+    "discriminant",
+    "full_pca",
+    "kinship",
+    "complex_system",
+    "propagator",
 )
-PROGRAMS = (*LARGE_PRODUCTS, "solve", "kalman")
-"""The last two have no large product that hetmm can reach."""
+PROGRAMS = (*FACTORING, "einsum", "corrcoef", "nmf", "kmeans", "kalman")
+"""The last two have no large call that hetmm can reach."""
 
 _MODES = ("warm", "whole")
 _HEADINGS = ("Program", "Timed", "Without", "With", "Gain", "In hetmm", "Kernels", "Difference")
@@ -52,13 +52,15 @@ def main(argv: Sequence[str]) -> int:
     record = Record.collect(arguments.json, parser.command(argv), _rows(arguments, flags))
     for mode in record.distinct("mode"):
         gains = {row["program"]: row["gain"] for row in record.where(mode=mode)}
-        print(f"{mode}: geometric mean {statistics.geometric_mean(gains.values()):.2f}", end="")
-        print(f" over {len(gains)} programs", end="")
-        if large := [gains[name] for name in LARGE_PRODUCTS if name in gains]:
-            mean = statistics.geometric_mean(large)
-            print(f"; {mean:.2f} over the {len(large)} with large products", end="")
-        print()
+        print(f"{mode}: {_averages(list(gains.values()))}")
+        if factoring := [gains[name] for name in FACTORING if name in gains]:
+            print(f"{mode}, those that factor: {_averages(factoring)}")
     return 0 if record.all_right else 1
+
+
+def _averages(gains: Sequence[float]) -> str:
+    mean, median = statistics.geometric_mean(gains), statistics.median(gains)
+    return f"geometric mean {mean:.2f}, median {median:.2f}, worst {min(gains):.2f} of {len(gains)}"
 
 
 def _rows(arguments: argparse.Namespace, flags: Sequence[str]) -> Iterator[Row]:

@@ -40,6 +40,8 @@ def warm_up(scheduler: hetmm.Scheduler, scale: float) -> None:
         x = gaussian(scaled(scale, 8192, 8192), dtype, seed=99)
         for a, b in (x, x), (x.T, x), (x, x[:, : max(2, len(x) // 32)]):
             scheduler.matmul(a, b)
+    for dtype in "float64", "complex128":
+        hetmm.linalg.inv(x[: len(x) // 2, : len(x) // 2].astype(dtype), scheduler=scheduler)
 
 
 def warm(name: str, scale: float, scheduler: hetmm.Scheduler) -> Row:
@@ -83,7 +85,7 @@ def _compared(plain: _Run, ours: _Run) -> Row:
     difference = float(abs(ours.answer - plain.answer).max() / abs(plain.answer).max())
     totals = _TOTALS.search(ours.summary)
     return {
-        "status": "ok" if difference <= _TOLERANCES[plain.answer.dtype.name] else "wrong",
+        "status": "ok" if difference <= _TOLERANCES[plain.answer.real.dtype.name] else "wrong",
         "plain_seconds": plain.seconds,
         "hetmm_seconds": ours.seconds,
         "share": int(totals["percent"]) / 100 if totals else math.nan,

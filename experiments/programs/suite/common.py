@@ -37,14 +37,6 @@ def uniform(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
     return array
 
 
-def kernel_matrix(n: int) -> np.ndarray:
-    """exp(−|x − y|) of random points on a line, plus noise: symmetric and positive definite."""
-    points, array = np.random.default_rng(0).uniform(0, 10, n), np.empty((n, n))
-    _by_bands(lambda rows: np.exp(-abs(points[rows, None] - points), out=array[rows]), array)
-    array[np.diag_indices(n)] += 0.1
-    return array
-
-
 def sample(answer: np.ndarray) -> np.ndarray:
     """All of a small answer, and always the same entries of a large one."""
     if answer.size <= _SAMPLE_ENTRIES:

@@ -1,4 +1,4 @@
-"""Change the basis of all four indices of a tensor, with 112 orbitals to each."""
+"""The ladder term of coupled-cluster theory, with 32 occupied and 64 virtual orbitals."""
 
 import numpy as np
 
@@ -6,12 +6,12 @@ from experiments.programs.suite.common import Arrays, gaussian, main, scaled
 
 
 def inputs(scale: float) -> Arrays:
-    (n,) = scaled(scale, 112)
-    return gaussian((n, n, n, n)), gaussian((n, n), seed=1)
+    o, v = scaled(scale**0.5, 32, 64)
+    return gaussian((o, o, v, v)), gaussian((v, v, v, v), seed=1)
 
 
-def compute(integrals: np.ndarray, c: np.ndarray) -> np.ndarray:
-    return np.einsum("pqrs,pi,qj,rk,sl->ijkl", integrals, c, c, c, c, optimize=True)
+def compute(amplitudes: np.ndarray, integrals: np.ndarray) -> np.ndarray:
+    return np.einsum("ijab,abcd->ijcd", amplitudes, integrals)
 
 
 if __name__ == "__main__":
