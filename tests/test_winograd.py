@@ -6,6 +6,8 @@ from machines import gpu, host
 from support import launches, whole_numbers
 
 import hetmm
+from hetmm.engines.protocol import Meter
+from hetmm.host import results
 from hetmm.profiles.schema import Profile
 
 SHAPES = [(64, 64, 64), (65, 67, 69), (130, 47, 301), (33, 255, 18)]
@@ -151,3 +153,25 @@ def test_auto_recurses_only_where_it_predicts_a_gain(devices):
 def test_bad_levels(value, error):
     with pytest.raises(error, match="winograd"):
         hetmm.Scheduler(winograd=value)
+
+
+def test_on_blas_one_tile_is_summed_once_and_its_leaves_are_cut_into_brief_calls(monkeypatch):
+    monkeypatch.setattr("hetmm.planning.tiling._LONGEST_BLAS_CALL_SECONDS", 1e-6)
+    a, b = whole_numbers((1201, 90)), whole_numbers((90, 1101), seed=1)
+    calls, count = [], Meter.multiplied
+    monkeypatch.setattr(Meter, "multiplied", lambda *x: (calls.append(x[1]), count(*x)))
+    with hetmm.Scheduler([], winograd=1) as scheduler:
+        assert scheduler.plan(1201, 1101, 90).tiling.shape.entries == 1201 * 1101
+        np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+    assert max(calls) <= 2 * 256 * 256 * 90
+
+
+def test_on_blas_the_scratch_is_used_again(monkeypatch):
+    monkeypatch.setattr("hetmm.host.results._LEAST_BYTES", 1)
+    regions, new = [], results._new_region
+    monkeypatch.setattr("hetmm.host.results._new_region", lambda x: regions.append(x) or new(x))
+    a = whole_numbers((300, 300))
+    with hetmm.Scheduler([], winograd=2) as scheduler:
+        for b in a + 1, a - 1:
+            np.testing.assert_array_equal(scheduler.matmul(a, b), a @ b)
+    assert len(regions) == 1

@@ -53,6 +53,8 @@ class Blocking:
     """Rows and columns of tiles that stay while panels stream. None: the panels stay."""
     spare_tiles: int = 0
     """Tiles that may wait for download while the next are computed."""
+    call_terms: float = math.inf
+    """On BLAS, the multiply-adds in one call within Winograd's recursion."""
 
 
 class Epilogue(NamedTuple):

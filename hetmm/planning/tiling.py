@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from hetmm.planning import cost
 from hetmm.planning.blocking import Blocking, fit_blas, fits
@@ -46,6 +46,8 @@ def for_blas(problem: Problem, machine: Machine, leaf: tuple[int, int, int]) -> 
     # BLAS copies both blocks for each call, so a wide tile in short steps is the best.
     depth = min(leaf[2], _SHORT_STEP) if _accumulates(problem, machine) else leaf[2]
     edge = math.sqrt(max(terms / depth, min(1024**2, terms ** (2 / 3))))
+    if problem.levels:  # the recursion keeps its own calls brief, and each tile repeats the sums
+        edge = math.sqrt(leaf[0] * leaf[1])
     while True:
         shape = _shape(problem, leaf, max(1, int(edge)), elongation=problem.m * problem.n)
         if blocking := _fit_blas(problem, machine, shape, leaf):
@@ -210,17 +212,18 @@ def _parts(problem: Problem, machine: Machine, engines: int) -> int:
 
 
 def _blas_terms(problem: Problem, machine: Machine) -> float:
-    """The multiply-adds in the longest step. Winograd's recursion makes many calls of one."""
+    """The multiply-adds in the longest call."""
     rate = cost.blas_rate(machine.host, problem, math.inf)
-    return 8**problem.levels * _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
+    return _LONGEST_BLAS_CALL_SECONDS * rate / problem.flops_per_term
 
 
 def _fit_blas(
     problem: Problem, machine: Machine, shape: TileShape, leaf: tuple[int, int, int]
 ) -> Blocking | None:
-    depth = max(256, int(1.25 * _blas_terms(problem, machine) / shape.entries))
-    accumulates = _accumulates(problem, machine)
-    return fit_blas(problem, machine.blas_memory_bytes, shape, min(depth, leaf[2]), accumulates)
+    terms, accumulates = 1.25 * _blas_terms(problem, machine), _accumulates(problem, machine)
+    depth = leaf[2] if problem.levels else min(leaf[2], max(256, int(terms / shape.entries)))
+    blocking = fit_blas(problem, machine.blas_memory_bytes, shape, depth, accumulates)
+    return blocking and replace(blocking, call_terms=terms)
 
 
 def _accumulates(problem: Problem, machine: Machine) -> bool:

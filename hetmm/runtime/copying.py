@@ -21,6 +21,8 @@ class Copying:
         self._retired: list[Helpers] = []
         """Those still to be closed, if Ctrl-C cut `close` short."""
         self._results, self._in_background = ResultMemory(), False
+        self.scratch = ResultMemory()
+        """For Winograd's recursion on BLAS."""
 
     def channels(self, machine: Machine, engine: int) -> tuple[Channel, Channel]:
         """For one engine's packing, and for its unpacking."""
@@ -69,6 +71,7 @@ class Copying:
 
     def close(self) -> None:
         self._results.clear()
+        self.scratch.clear()
         if self._threads:
             self._retired.append(self._threads[0])
             self._threads = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -161,7 +162,7 @@ class Job:
             meter.on_flops = self._progress.advance if self._progress else None
             works.append(kind(self._products, lane, meter, self._recording.warnings, alone))
             works[-1].job = works[0].job
-            runs.append(engine.run if engine else blas.run if alone else self._blas_beside())
+            runs.append(engine.run if engine else self._blas(alone))
         if kind is SharedWork:
             self._share(works)
         self._works = works
@@ -209,8 +210,10 @@ class Job:
             work.ended()
         return None
 
-    def _blas_beside(self) -> Callable[[Work], None]:
-        """What runs BLAS on another thread: on its share of the cores, within this one's limit."""
+    def _blas(self, alone: bool) -> Callable[[Work], None]:
+        """What runs BLAS. On another thread it has its share of the cores, in this one's limit."""
+        if alone:
+            return partial(blas.run, empty=self._engines.copying.scratch.empty)
         share = max(1, int(self._machine.host.cores * BLAS_SHARE_OF_CORES))
         limit = min(share, processor.blas_limit())
 

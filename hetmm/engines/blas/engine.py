@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from hetmm.engines.blas import integers
 from hetmm.engines.blas.winograd import Winograd
 from hetmm.engines.protocol import MULTIPLY, PACK, UNPACK, Meter, Work
-from hetmm.host import cblas, processor
+from hetmm.host import cblas, processor, spinning
 from hetmm.host.copier import Copier
 from hetmm.host.threads import Workers, sleep, uninterrupted
 from hetmm.operands.sources import Source, suits_blas
@@ -20,8 +20,11 @@ from hetmm.planning.shapes import Tile
 _IDLE_SECONDS = 5e-4
 
 
-def run(work: Work) -> None:
-    """As `Engine.run`. BLAS needs no starting, and any number of callers may run it at once."""
+def run(work: Work, empty: Callable[..., np.ndarray] = np.empty) -> None:
+    """As `Engine.run`. BLAS needs no starting, and any number of callers may run it at once.
+
+    `empty` gives the scratch memory of Winograd's recursion.
+    """
     with contextlib.ExitStack() as stack:
         recursion = None
         for task in work.tasks():
@@ -32,21 +35,24 @@ def run(work: Work) -> None:
             if blocking.levels and not recursion:
                 workers = uninterrupted(Workers, processor.blas_threads(), "hetmm-sum")
                 stack.callback(workers.close)
-                recursion = _recursion(work, task.tiles[0].part, workers)
+                stack.callback(spinning.allow)
+                spinning.stop()  # or BLAS's idle threads would take the cores from the sums
+                recursion = _recursion(work, task.tiles[0].part, workers, empty)
             for tile in task.tiles:
                 _compute(work, tile, task.steps(blocking.depth), recursion)
                 work.committed(tile, tile.lines)
 
 
-def _recursion(work: Work, part: int, workers: Workers) -> Winograd:
+def _recursion(
+    work: Work, part: int, workers: Workers, empty: Callable[..., np.ndarray]
+) -> Winograd:
     product, blocking = work.products[part], work.lane.blockings[part]
 
     def done(a: np.ndarray, b: np.ndarray) -> None:
         work.check()
         work.meter.multiplied(a.size * b.shape[1] * product.problem.flops_per_term)
 
-    shape = blocking.shape.rows, blocking.shape.columns, blocking.depth
-    return Winograd(shape, product.sink.dtype, blocking.levels, done, workers)
+    return Winograd(blocking, product.sink.dtype, done, workers, empty)
 
 
 def _compute(work: Work, tile: Tile, steps: Iterable[range], recursion: Winograd | None) -> None:

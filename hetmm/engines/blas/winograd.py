@@ -5,40 +5,41 @@ The quadrants of C hold four of the products until they are summed. The other th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from hetmm.host import cblas
 from hetmm.host.threads import Workers
 from hetmm.planning import winograd
+from hetmm.planning.blocking import Blocking
+from hetmm.planning.shapes import as_slice, divide_under
 
-_BAND_BYTES = 256 << 10  # of each array in a sum, so that a run of sums stays in the cache
+_BAND_BYTES = 1 << 20  # of each array, so that a run of sums stays in the cache
+_LEAST_EDGE = 256  # BLAS is slow on smaller pieces
 
 
 class Winograd:
-    """Multiplies matrices of up to one shape. `done(a, b)` is told of each product by BLAS."""
+    """Multiplies the blocks of one blocking. `done(a, b)` is told of each product by BLAS."""
 
     def __init__(
         self,
-        shape: tuple[int, int, int],
+        blocking: Blocking,
         dtype: np.dtype,
-        levels: int,
         done: Callable[[np.ndarray, np.ndarray], None],
         workers: Workers,
+        empty: Callable[..., np.ndarray],
     ) -> None:
-        self._levels, self._done, self._workers = levels, done, workers
-        self._real_dtype = np.finfo(dtype).dtype.name
-        self.scratch = np.empty(winograd.host_scratch_entries(*shape, levels), dtype)
+        self._levels, self._call_terms = blocking.levels, blocking.call_terms
+        self._done, self._workers, self._real_dtype = done, workers, np.finfo(dtype).dtype.name
+        sizes = blocking.shape.rows, blocking.shape.columns, blocking.depth
+        self.scratch = empty((winograd.host_scratch_entries(*sizes, self._levels),), dtype)
 
     def multiply(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
         safe = winograd.is_safe(self._largest(a), self._largest(b), self._levels, self._real_dtype)
-        if safe:
-            self._recurse(a, b, out, self._levels, self.scratch)
-            return
-        for band in np.array_split(np.arange(len(a)), min(len(a), 8**self._levels)):
-            rows = slice(band[0], band[-1] + 1)  # each as brief as a leaf, for Ctrl-C's sake
-            self._leaf(a[rows], b, out[rows])
+        self._recurse(a, b, out, self._levels if safe else 0, self.scratch)
 
     def _recurse(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, levels: int, scratch: np.ndarray
@@ -57,8 +58,7 @@ class Winograd:
 
         def add_product(x: np.ndarray, y: np.ndarray, total: np.ndarray, sign: int) -> None:
             if levels == 1 and cblas.available():
-                cblas.add_product(x, y, total, sign)
-                self._done(x, y)
+                self._leaf(x, y, total, partial(cblas.add_product, sign=sign))
             else:
                 product(x, y, spare)
                 self._each(np.add if sign > 0 else np.subtract, total, spare, total)
@@ -90,9 +90,17 @@ class Winograd:
         if len(a) % 2:
             self._leaf(a[-1:], b, c[-1:])
 
-    def _leaf(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-        np.matmul(a, b, out=out)
-        self._done(a, b)
+    def _leaf(
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, blas: Callable[..., object] = np.matmul
+    ) -> None:
+        """In square pieces, since Python sees Ctrl-C only between calls of BLAS."""
+        edge = max(_LEAST_EDGE, int(min(self._call_terms / len(b), c.size) ** 0.5) + 1)
+        spans = (
+            divide_under(range(x), max(edge, edge * edge // y)) for x, y in (c.shape, c.T.shape)
+        )
+        for rows, columns in itertools.product(*(map(as_slice, each) for each in spans)):
+            blas(a[rows], b[:, columns], c[rows, columns])
+            self._done(a[rows], b[:, columns])
 
     def _largest(self, matrix: np.ndarray) -> float:
         """NaN if there is one."""
