@@ -70,6 +70,10 @@ def all_cases(scale: float) -> list[Case]:
         *(Case(f"refused-{n}", square(n), f"square-{n}", refused=True) for n in (16384, 32768)),
         Case("pinned-8192", square(8192), RESIDENT, pinned=True),
         Case("pinned-16384", square(16384), RESIDENT, pinned=True),
+        *(
+            Case(f"pinned-float64-{n}", square(n, dtype="float64"), RESIDENT, pinned=True)
+            for n in (2048, 4096, 8192)
+        ),
         Case("no-keep", thin),
         Case("keep", thin, "no-keep", keep=True),
         *(Case(f"float64-{n}", square(n, dtype="float64"), BEST_PEER) for n in squares),

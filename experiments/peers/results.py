@@ -51,6 +51,7 @@ class Results:
             "case",
             "kernel",
             *figures,
+            "link",
             "against",
             *figures,
             "ratio",
@@ -59,7 +60,8 @@ class Results:
         for case in self._cases:
             ours = self._ours[case.name]
             kernels = ", ".join(dict.fromkeys(ours.details.get("kernels", ())))
-            cells = [case.name, kernels, *_figures(ours)]
+            link = ours.details.get("link_seconds")
+            cells = [case.name, kernels, *_figures(ours), units.seconds(link) if link else ""]
             if comparison := self._comparison(case):
                 name, baseline, ratio = comparison
                 cells += [name, *_figures(baseline), f"{ratio:.2f}"]
