@@ -136,6 +136,10 @@ class Scheduler:
             else:
                 scaled = (alpha, beta) != (1, 0)
                 choice = session.choose_plain(a, b, session.precision(precision), scaled)
+                if choice.on_devices and alpha and c is not None:
+                    precision, scalars = session.precision(precision), (alpha, beta)
+                    session.matmul(a, b, c, precision, choice, start, scalars=scalars)
+                    return c
                 with session.sparing_cores():
                     done = choice.as_given and not choice.long
                     done = done and plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)

@@ -4,6 +4,7 @@ import gc
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -13,7 +14,7 @@ from routes import total
 from support import launches, whole_numbers
 
 import hetmm
-from hetmm.planning import tiling
+from hetmm.planning import tasks, tiling
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -42,9 +43,13 @@ def python_calls(function, *arguments):
     return calls
 
 
-def goes_direct(scheduler, *arguments):
-    files = "".join(python_calls(scheduler.matmul, *arguments))
+def is_direct(function, *arguments):
+    files = "".join(python_calls(function, *arguments))
     return "direct.py" in files and "job.py" not in files
+
+
+def goes_direct(scheduler, *arguments):
+    return is_direct(scheduler.matmul, *arguments)
 
 
 def prepare(scheduler, *arguments):
@@ -209,3 +214,129 @@ def test_a_small_gemm_is_numpys(alpha, beta):
     np.testing.assert_array_equal(c, expected)
     assert calls.total() < 10
     assert total(scheduler, "flops") == 2 * 8**3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("edges", [(4096,), (32, 16)], ids=["one tile", "several"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_gram_matrix_sends_its_operand_once_and_is_mirrored(
+    scheduler, monkeypatch, edges, layout, dtype
+):
+    monkeypatch.setattr(tiling, "_EDGES", edges)
+    random = np.random.default_rng(0)
+    prepare(scheduler, (x := LAYOUTS[layout](whole_numbers((60, 64), dtype))).T, x)
+    for k, n in (60, 64), (33, 47), (64, 17):
+        x = LAYOUTS[layout](random.standard_normal((k, n), dtype))
+        out = np.full((n, n), np.nan, dtype)
+        assert goes_direct(scheduler, x.T, x, out)
+        np.testing.assert_array_equal(out, out.T)
+        np.testing.assert_allclose(out, x.T @ x, atol=500 * np.finfo(dtype).eps)
+        assert total(scheduler, "bytes_to_device") == x.nbytes
+        assert total(scheduler, "flops") == n * (n + 1) * k
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 0), (2.0, 0.0), (1, 1), (-3, 0.5)])
+@pytest.mark.parametrize("edges", [(4096,), (32, 16)], ids=["one tile", "several"])
+@pytest.mark.parametrize("gram", [False, True])
+def test_gemm(scheduler, monkeypatch, edges, gram, alpha, beta):
+    monkeypatch.setattr(tiling, "_EDGES", edges)
+    went_direct = []
+    for seed in range(4):
+        a, b = operands(50, 50, 60, seed=seed)
+        b, c = a.T if gram else b, LAYOUTS["pitched"](whole_numbers((50, 50), seed=seed))
+        expected = alpha * (a @ b) + beta * c
+        c[0, 0] += 0 if beta else np.nan
+        went_direct.append(is_direct(partial(scheduler.gemm, a, b, c, alpha=alpha, beta=beta)))
+        np.testing.assert_array_equal(c, expected)
+    assert went_direct[-2:] == [True, True]
+    assert scheduler.gemm(a, b, c, alpha=alpha, beta=beta) is c
+
+
+@pytest.mark.filterwarnings("ignore::hetmm.DeviceWarning")
+@pytest.mark.parametrize("step", ["launch", "status", "download", "wait"])
+def test_a_late_fault_adds_nothing_to_c_twice(each_link, monkeypatch, step):
+    monkeypatch.setattr(tiling, "_EDGES", (32,))
+    saboteur, (a, b), struck = Saboteur(monkeypatch), operands(), 0
+    for turn in range(4):
+        with hetmm.Scheduler([each_link], k0=0) as scheduler:
+            update = partial(scheduler.gemm, a, b, c := np.zeros((64, 64), "float32"), beta=1)
+            update(), update()
+            assert is_direct(update)
+            saboteur.arm(step, [turn], DEATH)
+            update()
+            struck += not launches(scheduler)
+            saboteur.arm(step, [], DEATH)
+        np.testing.assert_array_equal(c, 4 * a @ b)
+    assert struck
+
+
+def run_batch(scheduler, products):
+    batch = hetmm.Batch(scheduler)
+    results = [batch.add(*each) for each in products]
+    direct = is_direct(batch.execute)
+    for (a, b, *_), result in zip(products, results, strict=True):
+        np.testing.assert_array_equal(result, a @ b)
+    return direct
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("left", "right"), [("rows", "columns"), ("columns", "pitched")])
+@pytest.mark.parametrize("shared", [None, 0, 1])
+@pytest.mark.parametrize("count", [1, 3, 60])
+def test_a_batch_of_separate_arrays_is_one_launch(scheduler, count, shared, left, right, dtype):
+    for turn in range(3):
+        products = [list(operands(10, 13, 12, dtype, 99 * turn + i)) for i in range(count)]
+        for each in products:
+            each[:] = LAYOUTS[left](each[0]), LAYOUTS[right](each[1])
+            each.append(LAYOUTS["pitched"](np.empty((10, 13), dtype)))
+            if shared is not None:
+                each[shared] = products[0][shared]
+        direct = run_batch(scheduler, products[::-1])
+    assert direct
+    assert (launches(scheduler), total(scheduler, "flops")) == (1, 2 * count * 10 * 13 * 12)
+    distinct = {id(x): x.nbytes for each in products for x in each[:2]}
+    assert total(scheduler, "bytes_to_device") == sum(distinct.values())
+
+
+@pytest.mark.parametrize("chunk_bytes", [1 << 10, 6 << 10])
+def test_a_batch_in_chunks_of_lines_and_of_matrices(discrete, chunks_of, monkeypatch, chunk_bytes):
+    chunks_of(chunk_bytes)
+    monkeypatch.setattr("hetmm.planning.cost.UPLOAD_RING_BYTES", 1 << 20)
+    monkeypatch.setattr("hetmm.planning.cost.DOWNLOAD_RING_BYTES", 1 << 20)
+    with hetmm.Scheduler([discrete], use_cpu=False) as scheduler:
+        runs = ([operands(20, 23, 18, seed=9 * j + i) for i in range(7)] for j in range(3))
+        assert [run_batch(scheduler, products) for products in runs][-1]
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        np.asfortranarray,
+        lambda a: a.repeat(2, axis=1)[:, ::2],
+        lambda a: np.frombuffer(b"x" + a.tobytes(), a.dtype, offset=1).reshape(a.shape),
+        lambda a: np.where(a == 3, np.float32("inf"), a),
+    ],
+    ids=["another layout", "strided", "unaligned", "infinite"],
+)
+def test_one_odd_matrix_sends_a_batch_the_long_way(scheduler, changed):
+    products = [operands(20, 23, 18, seed=i) for i in range(5)]
+    assert [run_batch(scheduler, products) for _ in range(3)][-1]
+    products[3] = changed(products[3][0]), products[3][1]
+    with np.errstate(all="ignore"):
+        assert not run_batch(scheduler, products)
+
+
+def test_the_waves_of_a_batch_are_reported_together(scheduler):
+    pairs = [operands(20, 20, 20, seed=i) for i in range(3)]
+    for _ in range(3):
+        batch = hetmm.Batch(scheduler)
+        results = [batch.add(batch.add(a, b), b) for a, b in pairs]
+        direct = is_direct(batch.execute)
+    assert (direct, launches(scheduler), total(scheduler, "flops")) == (True, 2, 12 * 20**3)
+    np.testing.assert_array_equal(results, [a @ b @ b for a, b in pairs])
+
+
+def test_what_a_fault_leaves_of_a_product_opens_no_path(scheduler):
+    plan = scheduler.plan(64, 64, 64)
+    whole = plan.problem.whole
+    assert [tasks.lanes(plan, [*whole.after(rows)])[0].direct for rows in (0, 9)] == [True, False]

@@ -15,7 +15,7 @@ from hetmm.batch.queued import Queued
 from hetmm.engines.protocol import MULTIPLY
 from hetmm.operands import leases
 from hetmm.operands.arguments import summed_in
-from hetmm.operands.call import Call
+from hetmm.operands.call import Call, Product
 from hetmm.operands.plain import TINY_VOLUME
 from hetmm.planning.machine import BLAS
 from hetmm.planning.shapes import Problem
@@ -23,6 +23,7 @@ from hetmm.profiles.kernels import KERNELS
 from hetmm.runtime.options import whole_number
 from hetmm.runtime.plans import Restriction
 from hetmm.runtime.report import TOO_BRIEF, Recording
+from hetmm.runtime.routing import Choice
 from hetmm.runtime.session import Session
 from hetmm.scheduler import Scheduler, session_of
 
@@ -100,7 +101,7 @@ class Batch:
             if each.kind is None:
                 (batch, m, n, k, _), dtype = (
                     Call(each.a, each.b, each.out).shapes,
-                    summed_in(each.dtype),
+                    summed_in(each.form.dtype),
                 )
                 problems.append(
                     Problem(m, n, k, dtype.name, dtype.itemsize, math.prod(batch), precision)
@@ -124,17 +125,27 @@ class Batch:
         self, wave: Sequence[Queued], session: Session, recording: Recording, done: set[int]
     ) -> None:
         """No product of a wave reads what another writes, so a group may be run again."""
-        precision, planned = session.precision(self._precision), []
-        for group in grouping.groups(wave):
+        precision, groups = session.precision(self._precision), grouping.groups(wave)
+        planned: dict[int, Product] = {}
+        for index, group in enumerate(groups):
             for each in group.products if leases.keepers else ():
                 leases.will_write(each.out)
-            problem = group.problem(precision)
-            if self._by_numpy(group.products, problem, session, recording):
-                done.update(map(id, group.products))
+            problem, start = group.problem(precision), time.perf_counter()
+            choice, signature = self._choose(problem, session), None
+            if choice is None or (choice.as_given and not choice.long):
+                _by_numpy(group.products, problem, recording)
             else:
-                planned.append((group, problem))
-        session.multiply_all([x.product(problem) for x, problem in planned], recording, self._only)
-        done.update(id(each) for group, _ in planned for each in group.products)
+                stacks = group.stacks(problem) if len(groups) == 1 else None
+                signature = session.signature_of(problem, choice) if stacks else None
+                if not (stacks and session.repeat(signature, stacks, recording)):
+                    planned[index] = group.product(problem, signature)
+                    continue
+            done.update(map(id, group.products))
+            recording.explain(choice or TOO_BRIEF, problem.flops)
+            if choice:
+                session.observe(choice, time.perf_counter() - start)
+        session.multiply_all(list(planned.values()), recording, self._only)
+        done.update(id(each) for index in planned for each in groups[index].products)
         multiply = functools.partial(session.multiply, recording=recording, only=self._only)
         for each in wave:
             if each.kind is None:
@@ -143,22 +154,20 @@ class Batch:
                 call.perform(multiply, precision)
                 done.add(id(each))
 
-    def _by_numpy(
-        self, products: Sequence[Queued], problem: Problem, session: Session, recording: Recording
-    ) -> bool:
-        """False if they need a plan. NumPy takes them one by one, so nothing is gathered."""
-        start, choice, volume = time.perf_counter(), None, problem.flops // problem.flops_per_term
+    def _choose(self, problem: Problem, session: Session) -> Choice | None:
+        """None if it is too brief for a choice."""
+        volume = problem.flops // problem.flops_per_term
         if self._only.kernel or volume >= min(TINY_VOLUME, session.unplanned_volume):
-            choice = session.choose_product(problem, self._only)
-            if choice.long or not choice.as_given:
-                return False
-        recording.explain(choice or TOO_BRIEF, problem.flops)
-        with np.errstate(all="ignore"):
-            for each in products:
-                np.matmul(each.a, each.b, each.out, dtype=summed_in(each.dtype))
-        meter = recording.meter(BLAS, "blas")
-        meter.spent(MULTIPLY, start)
-        meter.flops += problem.flops
-        if choice:
-            session.observe(choice, time.perf_counter() - start)
-        return True
+            return session.choose_product(problem, self._only)
+        return None
+
+
+def _by_numpy(products: Sequence[Queued], problem: Problem, recording: Recording) -> None:
+    """One by one, so nothing is gathered."""
+    start, dtype = time.perf_counter(), np.dtype(problem.dtype)
+    with np.errstate(all="ignore"):
+        for each in products:
+            np.matmul(each.a, each.b, each.out, dtype=dtype)
+    meter = recording.meter(BLAS, "blas")
+    meter.spent(MULTIPLY, start)
+    meter.flops += problem.flops

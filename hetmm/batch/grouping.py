@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,16 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetmm.batch.queued import Queued
+from hetmm.batch.queued import Form, Queued
+from hetmm.host.scattered import Matrices, Scattered
 from hetmm.operands.arguments import Argument, narrow_name, summed_in
 from hetmm.operands.call import Product
 from hetmm.operands.maps import Mapping, mapping_of
 from hetmm.operands.overlap import files_mapped_twice
 from hetmm.operands.sink import Sink
-from hetmm.operands.sources import ListStack
+from hetmm.operands.sources import ListStack, suits_blas
 from hetmm.planning.shapes import Problem, Side
 
-_PAST_ALL_ADDRESSES = 1 << 63
+_PAST_ALL_ADDRESSES = 1 << 64
 
 _MANY = 4
 """An operand of this many products is worth a launch of its own, to be uploaded only once."""
@@ -30,29 +32,34 @@ class Group:
 
     products: list[Queued]
     shared: Hashable | None
-    """The side and footing of an operand that they all have, and other groups may."""
+    """The side, address and layout of an operand that they all have, and other groups may."""
 
     def problem(self, precision: str) -> Problem:
-        first = self.products[0]
-        (m, k), n, dtype = first.a.shape, first.b.shape[1], summed_in(first.dtype)
-        left, right = (self._side(index, dtype) for index in range(2))
-        return Problem(
-            m,
-            n,
-            k,
-            dtype.name,
-            dtype.itemsize,
-            count=len(self.products),
-            precision=precision,
-            suits_blas=False,
-            stackable=len(self.products) == 1 or left.stacked or right.stacked,
-            fewest_launches=True,
-            left=left,
-            right=right,
-            narrow_result=narrow_name(first.dtype, dtype),
-        )
+        first, sides = self.products[0], []
+        for side in range(2):
+            operand = _operand(first, side)
+            stacked = any(_operand(each, side) != operand for each in reversed(self.products))
+            sides.append((stacked, self.shared == operand))
+        return _problem(first.form, len(self.products), precision, *sides)
 
-    def product(self, problem: Problem) -> Product:
+    def stacks(self, problem: Problem) -> list[Matrices] | None:
+        """A, B and C for the direct path, if the copying threads can take them as they lie."""
+        *arrays, forms, addresses, _, _ = zip(*self.products, strict=True)
+        if forms.count(form := forms[0]) < len(forms) or form.dtype.char not in "fd":
+            return None
+        starts = np.fromiter(itertools.chain(*addresses), np.int64).reshape(-1, 3).T
+        firsts, size = [np.asarray(each[0]) for each in arrays], form.dtype.itemsize
+        is_plain = all(suits_blas(x, form.dtype) for x in firsts) and firsts[2].strides[1] == size
+        is_as_added = [(x.shape, x.strides, x.dtype) for x in firsts] == list(form.layouts)
+        if not (is_plain and is_as_added) or (starts % size).any():
+            return None
+        stacked = problem.left.stacked, problem.right.stacked, problem.count > 1
+        return [
+            Scattered(first[np.newaxis], start - start[0], owners) if is_stack else first
+            for first, start, owners, is_stack in zip(firsts, starts, arrays, stacked, strict=True)
+        ]
+
+    def product(self, problem: Problem, signature: Hashable) -> Product:
         first, products = self.products[0], self.products
         left, right = [each.a for each in products], [each.b.T for each in products]
         out = ListStack([np.asarray(each.out) for each in products], None, repeats=False)
@@ -60,21 +67,46 @@ class Group:
             problem,
             self._source(left, 0, problem.left),
             self._source(right, 1, problem.right),
-            Sink(out, summed_in(first.dtype), first.dtype),
+            Sink(out, summed_in(first.form.dtype), first.form.dtype),
+            form=signature,
+            signature=signature,
         )
 
     def _source(self, matrices: list[np.ndarray], index: int, side: Side) -> ListStack:
         """One matrix has one name in every group, so that it is uploaded once."""
         first = self.products[0]
-        name = id(first) if side.stacked else first.footings[index]
-        return ListStack(matrices, (index, name, matrices[0].dtype), repeats=not side.stacked)
+        name = id(first) if side.stacked else _operand(first, index)
+        return ListStack(matrices, (index, name), repeats=not side.stacked)
 
-    def _side(self, index: int, summed: np.dtype) -> Side:
-        first = self.products[0]
-        footing, dtype = first.footings[index], (first.a, first.b)[index].dtype
-        stacked = any(each.footings[index] != footing for each in reversed(self.products))
-        shared = self.shared == (index, footing)
-        return Side(stacked, shared=shared, narrow=narrow_name(dtype, summed))
+
+@functools.lru_cache(256)
+def _problem(form: Form, count: int, precision: str, *sides: tuple[bool, bool]) -> Problem:
+    """For each side: whether it is stacked, and whether it is shared."""
+    dtype, ((m, k), (_, n), _) = summed_in(form.dtype), (layout[0] for layout in form.layouts)
+    left, right = (
+        Side(stacked, shared=shared, narrow=narrow_name(layout[2], dtype))
+        for (stacked, shared), layout in zip(sides, form.layouts, strict=False)
+    )
+    return Problem(
+        m,
+        n,
+        k,
+        dtype.name,
+        dtype.itemsize,
+        count=count,
+        precision=precision,
+        suits_blas=False,
+        stackable=count == 1 or left.stacked or right.stacked,
+        fewest_launches=True,
+        left=left,
+        right=right,
+        narrow_result=narrow_name(form.dtype, dtype),
+    )
+
+
+def _operand(product: Queued, side: int) -> Hashable:
+    """Equal where two products have the same matrix on that side."""
+    return side, product.addresses[side], product.form.layouts[side]
 
 
 def waves(products: Sequence[Queued]) -> list[list[Queued]]:
@@ -83,7 +115,7 @@ def waves(products: Sequence[Queued]) -> list[list[Queued]]:
     A store may hold anything, so a product that has one is a wave of its own.
     """
     result: list[list[Queued]] = []
-    for in_memory, run in itertools.groupby(products, lambda each: bool(each.footings)):
+    for in_memory, run in itertools.groupby(products, lambda each: bool(each.addresses)):
         members = list(run)
         result += _waves_in_memory(members) if in_memory else ([each] for each in members)
     return result
@@ -94,21 +126,31 @@ def _waves_in_memory(products: Sequence[Queued]) -> list[list[Queued]]:
 
     So do all the views of a file that is mapped twice.
     """
-    spans = np.array([footing[:2] for each in products for footing in each.footings], np.uint64)
-    mapped = _mappings(products)
-    files = enumerate(files_mapped_twice(mapped.values()), _PAST_ALL_ADDRESSES)
-    homes = {key: home for home, keys in files for key in keys}
-    for row, mapping in mapped.items():
-        if home := homes.get(id(mapping)):
-            spans[row] = home, home + 1
-    order = np.argsort(spans[:, 0], kind="stable")
-    starts, reach = spans[order, 0], np.maximum.accumulate(spans[order, 1])
-    places = np.empty(len(spans), int)
-    places[order] = np.cumsum(np.concatenate(([False], starts[1:] >= reach[:-1])))
+    starts, stops = list[int](), list[int]()
+    for each in products:
+        (x, y, z), (x0, x1, y0, y1, z0, z1) = each.addresses, each.form.reaches
+        starts += x + x0, y + y0, z + z0
+        stops += x + x1, y + y1, z + z1
+    if mapped := _mappings(products):
+        files = enumerate(files_mapped_twice(mapped.values()), _PAST_ALL_ADDRESSES)
+        homes = {key: home for home, keys in files for key in keys}
+        for row, mapping in mapped.items():
+            if home := homes.get(id(mapping)):
+                starts[row], stops[row] = home, home + 1
+    places, place, reach = [0] * len(starts), -1, 0
+    for row in sorted(range(len(starts)), key=starts.__getitem__):
+        if starts[row] >= reach:
+            place += 1
+        if stops[row] > reach:
+            reach = stops[row]
+        places[row] = place
+    lefts, rights, results = places[0::3], places[1::3], places[2::3]
+    if len(distinct := set(results)) == len(results) and distinct.isdisjoint(lefts + rights):
+        return [list(products)]
 
-    written, used = [0] * len(spans), [0] * len(spans)  # the waves up to the last that does so
+    written, used = [0] * len(places), [0] * len(places)  # the waves up to the last that does so
     result: list[list[Queued]] = []
-    for each, (a, b, out) in zip(products, places.reshape(-1, 3).tolist(), strict=True):
+    for each, a, b, out in zip(products, lefts, rights, results, strict=True):
         wave = max(written[a], written[b], used[out])
         if wave == len(result):
             result.append([])
@@ -121,7 +163,7 @@ def _waves_in_memory(products: Sequence[Queued]) -> list[list[Queued]]:
 
 def _mappings(products: Sequence[Queued]) -> dict[int, Mapping]:
     """By the place among all `a`, `b` and `out`. None matters unless a result is in a file."""
-    if not any(mapping_of(each.out) for each in products):
+    if not any(mapping_of(each.out) for each in products if each.borrows):
         return {}
     arrays = (Argument(x).data for each in products for x in (each.a, each.b, each.out))
     return {row: mapping for row, array in enumerate(arrays) if (mapping := mapping_of(array))}
@@ -130,9 +172,10 @@ def _mappings(products: Sequence[Queued]) -> dict[int, Mapping]:
 def groups(wave: Sequence[Queued]) -> list[Group]:
     """The groups of those that can be stacked. Those that share an operand are neighbours."""
     stackable = [each for each in wave if each.kind is not None]
-    uses = Counter((side, each.footings[side]) for each in stackable for side in range(2))
+    uses = [Counter([each.addresses[side] for each in stackable]) for side in range(2)]
     members: dict[Hashable, dict[Hashable, list[Queued]]] = defaultdict(lambda: defaultdict(list))
     for each in stackable:
-        operand = max((0, each.footings[0]), (1, each.footings[1]), key=uses.__getitem__)
-        members[operand if uses[operand] >= _MANY else None][each.kind].append(each)
+        left, right = uses[0].get(each.addresses[0], 0), uses[1].get(each.addresses[1], 0)
+        shared = _operand(each, int(right > left)) if left >= _MANY or right >= _MANY else None
+        members[shared][each.kind].append(each)
     return [Group(x, shared) for shared, kinds in members.items() for x in kinds.values()]

@@ -10,7 +10,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from hetmm.engines.matrices import Outcome, Routine
+from hetmm.host.scattered import Matrices
 from hetmm.operands.call import Product
+from hetmm.operands.sink import Sink
 from hetmm.planning.residence import Residence
 from hetmm.planning.shapes import Tile
 from hetmm.planning.tasks import Lane, Task
@@ -44,6 +46,18 @@ class Meter:
         self.flops += flops
         if self.on_flops:
             self.on_flops(flops)
+
+    def add(self, other: Meter) -> None:
+        """Count its work too."""
+        self.flops += other.flops
+        self.bytes_to_device += other.bytes_to_device
+        self.bytes_from_device += other.bytes_from_device
+        self.bytes_packed += other.bytes_packed
+        self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
+        for name, count in other.launches.items():
+            self.launches[name] = self.launches.get(name, 0) + count
+        for name, seconds in other.seconds.items():
+            self.seconds[name] += seconds
 
     def credit(self, count: int, planned: str, ran: str) -> None:
         """So many of the launches of one kernel turned out to be another's."""
@@ -141,9 +155,12 @@ class Engine(Protocol):
         """Whether it has prepared a direct call for such arguments. Any thread may ask."""
 
     def repeat(
-        self, signature: Hashable, a: np.ndarray, b: np.ndarray, c: np.ndarray
+        self, signature: Hashable, a: Matrices, b: Matrices, c: Matrices, sink: Sink | None = None
     ) -> Meter | None:
-        """Compute c = a @ b by that call, and return its counts; or None, with C untouched."""
+        """Compute a @ b by that call, into `c` or else through its sink, and return the counts.
+
+        After None, or a fault, the whole product may be done again.
+        """
 
     def tidy(self) -> None:
         """Free the blocks of kept operands that were released."""

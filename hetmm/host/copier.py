@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from hetmm.host import table
+from hetmm.host.scattered import Matrices, Scattered
 from hetmm.host.threads import Thread, Workers, new_thread
 from hetmm.profiles.kernels import Extent
 
@@ -137,15 +138,17 @@ class Channel(Copier):
         self._native, self._table = helpers.native, helpers.address
         self._address = helpers.address + first * table.ROW_BYTES
         self._cells: Any = helpers.rows[first : first + 1 + table.JOBS].data
-        self._held: list[tuple[np.ndarray, np.ndarray] | None] = [None] * table.JOBS
+        self._held: list[tuple[np.ndarray, np.ndarray, object] | None] = [None] * table.JOBS
 
     @property
     def last(self) -> int:
         """The number of the latest job."""
         return self._cells[0, table.POSTED] - 1
 
-    def start_copy(self, target: np.ndarray, source: np.ndarray) -> None:
-        if loop := self._loop_for(target, source):
+    def start_copy(self, target: Matrices, source: np.ndarray) -> None:
+        if isinstance(target, Scattered):
+            self._post_scattered(table.SCATTER, target.first, source, target)
+        elif loop := self._loop_for(target, source):
             self._post(table.COPY, target, source, loop)
         elif _is_transposition(target, source):
             self._post(table.TRANSPOSE, target, source, loop=0)
@@ -163,7 +166,8 @@ class Channel(Copier):
         floats = target.dtype == source.dtype and target.dtype.char in "fdFD"
         if not floats or alpha.imag or beta.imag or not self._loop_for(target, source):
             return False
-        reals, scalars = target.real.dtype, struct.pack("dd", alpha.real, beta.real)
+        reals = target.real.dtype
+        scalars = struct.unpack("qq", struct.pack("dd", alpha.real, beta.real))
         self._post(table.BLEND, target.view(reals), source.view(reals), 0, scalars)
         return True
 
@@ -175,8 +179,10 @@ class Channel(Copier):
         else:
             _convert(target, source)
 
-    def start_packing(self, target: np.ndarray, source: np.ndarray) -> int:
+    def start_packing(self, target: np.ndarray, source: Matrices) -> int:
         """Copy `source`, of any type and layout, into the dense `target`, and scan the copy."""
+        if isinstance(source, Scattered):
+            return self._post_scattered(table.GATHER, target, source.first, source)
         if loop := self._loop_for(target, source):
             return self._post(table.COPY, target, source, loop)
         self.apply(_convert, target, source)
@@ -214,7 +220,7 @@ class Channel(Copier):
         """
         first = job if since is None else since
         found = self._native.finish_scans(self._table, self._address, first, job)
-        target, _ = self._held[job % table.JOBS]  # type: ignore[misc]
+        target, *_ = self._held[job % table.JOBS]  # type: ignore[misc]
         for each in range(first, job + 1):
             self._held[each % table.JOBS] = None
         return _extent(_name(target.dtype), least=found & table.WORD, greatest=found >> 32)
@@ -236,23 +242,29 @@ class Channel(Copier):
             return self._native.LOOPS.get(_loop_types(target.dtype, source.dtype))
         return None
 
+    def _post_scattered(
+        self, operation: int, target: np.ndarray, source: np.ndarray, matrices: Scattered
+    ) -> int:
+        loop = self._native.LOOPS[_loop_types(target.dtype, source.dtype)]
+        offsets = (matrices.offsets.ctypes.data,)
+        return self._post(operation, target, source, loop, offsets, matrices)
+
     def _post(
         self,
         operation: int,
         target: np.ndarray,
         source: np.ndarray,
         loop: int,
-        scalars: bytes = b"",
+        extras: tuple[int, ...] = (),
+        owner: object = None,
     ) -> int:
+        """`extras` go in the job's columns from ALPHA on. `owner` is held with the arrays."""
         job = self._cells[0, table.POSTED]
         if self._cells[1 + job % table.JOBS, table.UNFINISHED]:
             self.finish(job - table.JOBS)
-        if scalars:
-            for column, bits in zip(
-                (table.ALPHA, table.BETA), struct.unpack("qq", scalars), strict=True
-            ):
-                self._cells[1 + job % table.JOBS, column] = bits
-        self._held[job % table.JOBS] = target, source
+        for column, bits in enumerate(extras, table.ALPHA) if extras else ():
+            self._cells[1 + job % table.JOBS, column] = bits
+        self._held[job % table.JOBS] = target, source, owner
         self._native.post(
             self._table,
             self._address,

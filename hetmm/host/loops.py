@@ -109,20 +109,22 @@ def _run_piece(row: int, piece: int) -> None:
         _transpose(row, start // job[at.LINE_BYTES], stop // job[at.LINE_BYTES])
         machine.finish_stores()
         return
-    least, greatest = at.WORD, 0
+    gathers, scatters = job[at.OPERATION] == at.GATHER, job[at.OPERATION] == at.SCATTER
+    operation, least, greatest = at.COPY if gathers or scatters else job[at.OPERATION], at.WORD, 0
     halves = 2 * job[at.SOURCE_ITEM] // job[at.TARGET_ITEM]  # source bytes to two of the target's
     gap = job[at.SOURCE_LINE] - job[at.LINE_BYTES] * halves // 2 if job[at.LINES] > 1 else 0
     line, offset = divmod(start, job[at.LINE_BYTES])
     plane, line = divmod(line, job[at.LINES])
     while start < stop:
         size = min(job[at.LINE_BYTES] - offset, stop - start)
-        source = job[at.SOURCE] + plane * job[at.SOURCE_PLANE] + line * job[at.SOURCE_LINE]
-        target = job[at.TARGET] + plane * job[at.TARGET_PLANE] + line * job[at.TARGET_LINE]
-        source, target = source + offset * halves // 2, target + offset
+        read = _load(job[at.OFFSETS], plane) if gathers else plane * job[at.SOURCE_PLANE]
+        written = _load(job[at.OFFSETS], plane) if scatters else plane * job[at.TARGET_PLANE]
+        source = job[at.SOURCE] + read + line * job[at.SOURCE_LINE] + offset * halves // 2
+        target = job[at.TARGET] + written + line * job[at.TARGET_LINE] + offset
         if job[at.OPERATION] == at.BLEND:
             _blend_line(row, source, target, size)
         else:
-            found = machine.run_line(job[at.LOOP], job[at.OPERATION], source, target, size, gap)
+            found = machine.run_line(job[at.LOOP], operation, source, target, size, gap)
             least, greatest = min(least, found & at.WORD), max(greatest, found >> 32)
         line, offset = line + 1, 0
         if line == job[at.LINES]:
@@ -242,7 +244,8 @@ def post(
     """
     number = _load(channel, at.POSTED)
     row = _job(channel, number)
-    job, shape = machine.int64_pointer(row), machine.int64_pointer(_load(source, 2))
+    job = machine.int64_pointer(row)
+    shape = machine.int64_pointer(_load(target if operation == at.GATHER else source, 2))
     for column, array in ((at.SOURCE, source), (at.TARGET, target)):
         strides = machine.int64_pointer(_load(array, 3))
         job[column], job[column + 1], job[column + 2] = _load(array, 0), strides[0], strides[1]

@@ -8,8 +8,9 @@ one atomic step each. One that finds nothing for a while sleeps on its lock unti
 # COPY writes past the cache. CONVERT is never posted: its caller does it, and will read the result.
 # TRANSPOSE copies from a source whose columns are contiguous. MIRROR copies the upper triangle of a
 # square to both of the target's. BLEND makes the target alpha·source + beta·target, in floats.
-# None of these three scans.
-COPY, SCAN, TOUCH, CONVERT, TRANSPOSE, MIRROR, BLEND = range(7)
+# None of these three scans. GATHER and SCATTER are as COPY, but the planes of the source, or of the
+# target, lie at the OFFSETS from its first.
+COPY, SCAN, TOUCH, CONVERT, TRANSPOSE, MIRROR, BLEND, GATHER, SCATTER = range(9)
 TRANSPOSED_BYTES, SQUARE = (1, 2, 4, 8, 16), 8
 
 # The symbols of the loops over one line, by the types of source and target.
@@ -31,6 +32,7 @@ POSTED, OPEN, DONE = 0, 1, 8
 UNCLAIMED = 0
 UNFINISHED, LEAST, GREATEST = range(8, 11)
 ALPHA, BETA = range(1, 3)  # as float64
+OFFSETS = ALPHA  # the address of one int64 for each plane
 OPERATION, LOOP, PIECE_BYTES, TOTAL_BYTES, LINES, LINE_BYTES = range(16, 22)
 SOURCE, SOURCE_PLANE, SOURCE_LINE, TARGET, TARGET_PLANE, TARGET_LINE = range(22, 28)
 SOURCE_ITEM, TARGET_ITEM = range(28, 30)  # in bytes. A job's other sizes are the target's

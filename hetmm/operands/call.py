@@ -156,6 +156,7 @@ class Call:
             apart = (first.repeats and second.repeats) or any(
                 _recurs(x, count) for x in (left, right)
             )
+            as_they_lie = all(suits_blas(x.array, dtype) for x in (left, right, c))
             problem = _problems[key] = Problem(
                 m=c.shape[-2],
                 n=c.shape[-1],
@@ -166,7 +167,8 @@ class Call:
                 precision=precision,
                 symmetric=symmetric,
                 squared=squared,
-                suits_blas=sink.plain and all(suits_blas(x.array, dtype) for x in (left, right, c)),
+                suits_blas=as_they_lie and sink.plain,
+                blended=as_they_lie and not sink.plain,
                 stackable=count == 1 or not apart,
                 left=_side(left, dtype),
                 right=_side(right, dtype),

@@ -7,6 +7,7 @@ Linux tells what lies at an address, however the array came by it. Other systems
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -20,6 +21,7 @@ import numpy as np
 
 from hetmm.host.results import Region
 
+_FIELDS, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 _TABLE = "/proc/self/maps"
 
 _PROCMAP_QUERY, _QUERY = 0xC0686611, struct.Struct("9Q4I2Q")  # from linux/fs.h
@@ -79,12 +81,22 @@ def borrower(array: np.ndarray) -> np.ndarray | None:
 
 def span(array: np.ndarray) -> range:
     """The addresses from its lowest byte to its highest."""
-    start = array.ctypes.data
+    start = address(array)
     if array.flags.forc:
         return range(start, start + array.nbytes)
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    below, above = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
-    return range(start + below, start + above + array.itemsize)
+    below, above = reach(array.shape, array.strides, array.itemsize)
+    return range(start + below, start + above)
+
+
+def address(array: np.ndarray) -> int:
+    """Of its first entry. That is NumPy's first field. `array.ctypes` takes far longer."""
+    return _word_at(id(array) + _FIELDS).value
+
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """From an array's address to its lowest byte, and to just past its highest."""
+    steps = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True) if n]
+    return sum(x for x in steps if x < 0), sum(x for x in steps if x > 0) + itemsize
 
 
 def inode_of(file: Any) -> int | None:

@@ -24,7 +24,7 @@ class Sink:
         self.dtype = dtype
         self.plain = bool(alpha == 1 and beta == 0) and rounded in (dtype, c.dtype)
         """Whether storing a block is a mere copy."""
-        self._c, self._reads = c, beta != 0
+        self._c, self.reads = c, beta != 0
         self._scalars = (alpha, beta) if rounded == dtype else None
         self._blend = functools.partial(_blend, alpha=alpha, beta=beta, rounded=rounded)
 
@@ -88,7 +88,7 @@ class Sink:
             self._c.write(items, rows, columns, block)
         else:
             target = np.empty((len(items), len(rows), len(columns)), self._c.dtype)
-            if self._reads:
+            if self.reads:
                 target[...] = self._c.read(items, rows, columns)
             copier.apply(functools.partial(self._blend, copier), target, block)
             self._c.write(items, rows, columns, target)

@@ -101,14 +101,17 @@ def chunk_count(size_bytes: int) -> int:
 
 def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bool:
     """Whether the product, alone on this device, is plain, brief and staged whole."""
-    m, n, k = problem.m, problem.n, problem.k
-    plain = problem.count == problem.reals == 1 and problem.suits_blas and not problem.symmetric
-    special = problem.left.steady or problem.right.steady or blocking.levels or blocking.group
+    m, n, k, count = problem.m, problem.n, problem.k, problem.count
+    lone = count == 1 and (problem.suits_blas or problem.blended)
+    narrow = problem.narrow_result or problem.left.narrow or problem.right.narrow
+    grouped = problem.fewest_launches and count <= blocking.shape.count and not narrow
+    plain = (lone or grouped) and problem.reals == 1
+    special = problem.left.kept or problem.right.kept or blocking.levels or blocking.group
     if not plain or special or not problem.floating or KERNELS[blocking.kernel].witness:
         return False
     if m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
         return False
-    up_bytes, down_bytes = (m + n) * k * problem.itemsize, m * n * problem.itemsize
+    up_bytes, down_bytes = (count * x * problem.itemsize for x in ((m + n) * k, m * n))
     if engine.profile.shares_host_memory:  # staging is then a needless copy
         return up_bytes + down_bytes <= _MOST_SHARED_DIRECT_BYTES
     seconds = problem.flops / engine.kernels(problem)[-1].rates[-1].flops_per_second

@@ -58,6 +58,8 @@ class Problem:
     """It is A @ A: a block that goes up for one side may be prepared for both."""
     suits_blas: bool = True
     """BLAS can work on the arrays as they lie, with no copies."""
+    blended: bool = False
+    """It could, but that C takes alpha·P + beta·C."""
     stackable: bool = True
     """Several products may share a tile. They may not if they are all the same product."""
     fewest_launches: bool = False

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetmm.planning.blocking import Blocking, fits
 from hetmm.planning.machine import BLAS
@@ -89,7 +89,11 @@ def lanes(plan: Plan, boxes: Sequence[Tile]) -> tuple[Lane, ...]:
             shares[name][engines] = share
     parts = {box.part for box in boxes}
     sharers = _sharers(plan, [name for name, share in shares.items() if share])
-    return tuple(_lane(plan, name, x, parts, sharers.get(name, 1)) for name, x in shares.items())
+    direct = plan.tiling.direct and list(boxes) == [plan.problem.whole]
+    return tuple(
+        replace(_lane(plan, name, share, parts), direct=direct, sharers=sharers.get(name, 1))
+        for name, share in shares.items()
+    )
 
 
 def merged(lanes: Iterable[Lane]) -> tuple[Lane, ...]:
@@ -169,7 +173,6 @@ def _lane(
     name: str,
     share: Mapping[tuple[str, ...], list[Tile]],
     parts: Iterable[int],
-    sharers: int,
 ) -> Lane:
     tiles = [tile for pool in share.values() for tile in pool]
     row_of = _ranks(tile.rows.start for tile in tiles)
@@ -201,7 +204,7 @@ def _lane(
         for (_, engines), group in sorted(groups.items(), key=lambda item: item[0])
     )
     blockings = dict.fromkeys(parts, blocking)
-    return Lane(name, blockings, plan.tiling.speeds[name], tasks, plan.tiling.direct, sharers)
+    return Lane(name, blockings, plan.tiling.speeds[name], tasks)
 
 
 def _ranks(values: Iterable[int]) -> dict[int, int]:

@@ -6,9 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Engine, Meter
@@ -108,7 +106,7 @@ class Engines:
         return self.started.get(name) or uninterrupted(self._open, name)
 
     def repeat(
-        self, name: str, signature: Hashable, matrices: Sequence[np.ndarray], warnings: list[str]
+        self, name: str, signature: Hashable, matrices: Sequence[Any], warnings: list[str]
     ) -> Meter | None:
         """Take the direct path. None leaves the product to a plan, which writes all of C anew."""
         try:

@@ -74,7 +74,8 @@ class Operation:
 def product(precision: str = "highest", likeness: str = "", scaled: bool = False) -> Operation:
     """The products of two plain matrices, which may be `"symmetric"` or `"squared"`."""
     traits = {"symmetric": likeness == "symmetric", "squared": likeness == "squared"}
-    unit = Problem(1, 1, 1, precision=precision, suits_blas=not scaled, left=_MATRIX, right=_MATRIX)
+    traits |= {"suits_blas": not scaled, "blended": scaled}
+    unit = Problem(1, 1, 1, precision=precision, left=_MATRIX, right=_MATRIX)
     return _like(replace(unit, **traits))  # type: ignore[arg-type]
 
 

@@ -14,9 +14,12 @@ import numpy.typing as npt
 from hetmm.engines import hardware
 from hetmm.engines.protocol import Meter
 from hetmm.errors import warn_caller
+from hetmm.host.scattered import Matrices
 from hetmm.operands.arguments import narrow_name, result_dtype, summed_in
 from hetmm.operands.call import Call, Product
 from hetmm.operands.plain import likeness, may_go_direct
+from hetmm.operands.sink import Sink
+from hetmm.operands.sources import Matrix
 from hetmm.planning import planner
 from hetmm.planning.classes import rounded
 from hetmm.planning.machine import BLAS_SCRATCH_BYTES
@@ -50,6 +53,7 @@ class Session:
         limit = given.memory_limit if isinstance(given.memory_limit, int) else BLAS_SCRATCH_BYTES
         self.scratch_bytes = min(limit, BLAS_SCRATCH_BYTES)
         """What a product that needs no plan may allocate."""
+        self._is_watched = bool(given.progress or given.trace)
         self._equip(None)
 
     def _equip(self, allotment: Allotment | None) -> None:
@@ -125,7 +129,7 @@ class Session:
         return self.recorder.outline
 
     def trace_to(self, path: Path) -> None:
-        self.recorder.trace = Trace(path)
+        self.recorder.trace, self._is_watched = Trace(path), True
 
     def add_to_trace(self, label: str, start: float, stop: float, meter: Meter) -> None:
         if self.recorder.trace:
@@ -142,25 +146,50 @@ class Session:
         choice: Choice,
         start: float,
         empty: Callable[..., np.ndarray] | None = None,
+        scalars: tuple[complex, complex] | None = None,
     ) -> np.ndarray:
-        """As `choose_plain` chose: by the direct path if that is open, and else by a plan."""
+        """As `choose_plain` chose: by the direct path if that is open, and else by a plan.
+
+        With alpha, which is not 0, and beta, it is `gemm`.
+        """
         engines, warnings, kind = self.engines, list[str](), None
-        empty, watched = empty or engines.copying.empty, self.options.progress or self.options.trace
-        if choice.on_devices and not watched and may_go_direct(a, b, out):
+        empty = empty or engines.copying.empty
+        if choice.on_devices and not self._is_watched and may_go_direct(a, b, out):
             kind, sizes = (likeness(a, b), a.dtype, precision), (len(a), b.shape[1], len(b))
             for of_class in True, False:
                 signature = self._signature(kind, sizes, of_class)
                 if name := engines.with_direct_path(signature):
                     c = empty(sizes[:2], a.dtype) if out is None else out
-                    given = name, signature, (a, b, c), warnings
+                    copies = not scalars and kind[0] != "symmetric"
+                    sink = None if copies else Sink(Matrix(c), c.dtype, c.dtype, *scalars or ())
+                    given = name, signature, (a, b, c, sink), warnings
                     if meter := engines.turns.take(engines.repeat, *given):
                         seconds = perf_counter() - start
                         self.recorder.last.call = seconds, {name: meter}, choice
                         self.observe(choice, seconds)
                         return c
         self.roster.news += warnings
-        self.perform(call := Call(a, b, out, empty=empty), precision, start, choice, kind)
+        call = Call(a, b, out, scalars, empty, self.scratch_bytes)
+        self.perform(call, precision, start, choice, kind)
         return call.result
+
+    def signature_of(self, problem: Problem, choice: Choice) -> Hashable:
+        """With it, a product opens the direct path for `repeat`. None if it may not."""
+        is_open = choice.on_devices and not self._is_watched
+        return (problem, choice.only, self.roster.version) if is_open else None
+
+    def repeat(
+        self, signature: Hashable, matrices: Sequence[Matrices], recording: Recording
+    ) -> bool:
+        """Take the direct path with these as A, B and C. False if it is not open to them."""
+        engines, meter = self.engines, None
+        if name := engines.with_direct_path(signature):
+            meter = engines.turns.take(
+                engines.repeat, name, signature, matrices, recording.warnings
+            )
+        if meter:
+            recording.meter(meter.name, meter.kind).add(meter)
+        return bool(meter)
 
     def perform(
         self,

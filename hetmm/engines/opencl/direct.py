@@ -1,4 +1,4 @@
-"""The direct path: a brief product of plain matrices, as a fixed list of commands.
+"""The direct path: a brief product or group of plain matrices, as a fixed list of commands.
 
 A product that has gone through the pipeline opens the path for all shapes of its class. Each
 block and tile has a buffer of its own, and each chunk a place in the staging memory, so nothing is
@@ -8,6 +8,7 @@ left to decide. A shape's commands are written as they first run, and kept for t
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -22,9 +23,11 @@ from hetmm.engines.opencl.methods import Method
 from hetmm.engines.opencl.script import Load, Scripts
 from hetmm.engines.opencl.transfers import Transfers, chunks
 from hetmm.engines.protocol import Meter, Work
+from hetmm.host.scattered import Matrices
 from hetmm.host.table import JOBS
+from hetmm.operands.sink import Sink
 from hetmm.planning.blocking import LAUNCHES_AT_ONCE, UPLOAD_BUFFERS, footprint
-from hetmm.planning.shapes import divide_under
+from hetmm.planning.shapes import Tile, divide_under
 from hetmm.profiles.kernels import Extent
 
 _PACKS_AHEAD = 2  # beginning more would delay the first upload
@@ -67,8 +70,8 @@ class _Shape:
         """Those that are uploaded."""
         self.packs: list[tuple[bool, Any, bool, np.ndarray]] = []
         """Whether each chunk is of B, its index there, whether to transpose it, and its staging."""
-        self.unpacks: list[tuple[int, Any, np.ndarray]] = []
-        """The command that brings each chunk, its index in C, and its staging."""
+        self.unpacks: list[tuple[int, Any, Tile, np.ndarray]] = []
+        """The command that brings each chunk, its index in C, its part of C, and its staging."""
         self.commands: list[_Command] = []
         self.users: dict[Slot | None, list[int]] = {}
         """The command that last wrote each buffer, and those that have read it since."""
@@ -86,7 +89,8 @@ class DirectPath:
     ) -> None:
         product, tasks = work.products[0], work.lane.tasks
         problem, self._blocking = product.problem, work.lane.blockings[0]
-        self._signature = product.signature
+        self._signature, self._items = product.signature, range(problem.count)
+        self._symmetric = problem.symmetric
         self._method, self._scripts, self._transfers = method, scripts, transfers
         self._queues, self._sizes = queues, footprint(problem, self._blocking)
         self._largest = float(np.finfo(method.dtype).max) ** 0.3  # no sum of such terms overflows
@@ -111,9 +115,9 @@ class DirectPath:
         plain = plain and guard.shift(extent) == 0
         return plain and guard.multiplies(extent, extent, 0, self._blocking.depth)
 
-    def run(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    def run(self, a: Matrices, b: Matrices, c: Matrices, sink: Sink | None) -> bool:
         """False, with nothing written, if memory is short or the guard refuses this data."""
-        (packing, unpacking), operands = self._transfers.channels, (a, b.T)
+        (packing, unpacking), operands = self._transfers.channels, (a, b.swapaxes(-1, -2))
         commands: Iterable[_Command]
         if shape := self._shapes.get(key := (a.shape, a.strides, b.shape, b.strides, a is b)):
             commands = shape.commands
@@ -141,48 +145,64 @@ class DirectPath:
                 wait(event)
             return False
         checked = 0
-        for position, index, staged in shape.unpacks:
-            wait(events[position], events)
-            for event in events[checked:position]:  # a read can succeed after a kernel that failed
+        for position, index, piece, staged in shape.unpacks:
+            # What is added to C cannot be done again, so no fault may come after the first write.
+            needed = len(events) - 1 if sink and sink.reads else position
+            if needed >= checked:
+                wait(events[needed], events)
+            for event in events[checked:needed]:  # a read can succeed after a kernel that failed
                 if event.get_info(STATUS):
                     wait(event)
-            checked = position + 1
-            unpacking.start_copy(c[index], staged)
+            checked = needed + 1
+            if sink:
+                sink.write(piece, staged, unpacking)
+            else:
+                unpacking.start_copy(c[index], staged)
         unpacking.settle()
         return True
 
-    def _cut(self, left: np.ndarray, right: np.ndarray, squared: bool) -> _Shape | None:
+    def _cut(self, left: Matrices, right: Matrices, squared: bool) -> _Shape | None:
         """The tiles, in growing squares, and the chunks of the blocks in their order of use."""
         blocking, dtype = self._blocking, self._method.dtype
-        lengths = len(left), len(right), left.shape[1]
+        lengths = left.shape[-2], right.shape[-2], left.shape[-1]
         limits = blocking.shape.rows, blocking.shape.columns, blocking.depth
         for cuts, length, limit in zip(self._cuts, lengths, limits, strict=True):
             if length not in cuts:
                 whole = range(length)
                 cuts[length] = [whole] if length <= limit else list(divide_under(whole, limit))
         rows, columns, steps = map(dict.__getitem__, self._cuts, lengths)
+        if self._symmetric and rows != columns:
+            return None
         places = itertools.product(range(len(rows)), range(len(columns)))
         order = sorted([(max(i, j), j >= i, min(i, j), i, j) for i, j in places])
-        shape = _Shape([(rows[i], columns[j]) for *_, i, j in order], steps)
+        tiles = [(rows[i], columns[j]) for *_, i, j in order if j >= i or not self._symmetric]
+        shape = _Shape(tiles, steps)
 
         memory = self._transfers.staging(left.nbytes + right.nbytes, 0)[0]
         offset, twins = 0, set[_Key | None]()
-        for tile, step, of_b in itertools.product(shape.tiles, steps, (False, True)):
-            if (key := (of_b, span := tile[of_b], step)) in shape.blocks or key in twins:
+        for tile, step, side in itertools.product(tiles, steps, (False, True)):
+            of_b = side and not self._symmetric
+            if (key := (of_b, span := tile[side], step)) in shape.blocks or key in twins:
                 continue
-            down, across = (right if of_b else left).strides
+            operand = right if of_b else left
+            items, (down, across) = math.prod(operand.shape[:-2]), operand.strides[-2:]
             rows_first = len(span) == 1 or (len(step) > 1 and abs(across) <= abs(down))
             lines, entries = (span, step) if rows_first else (step, span)
             first = len(shape.packs)
-            for line, size in chunks((1, len(lines), len(entries)), dtype.itemsize):
-                start, staged = lines.start + line, np.ndarray(size, dtype, memory, offset)
+            for line, size in chunks((items, len(lines), len(entries)), dtype.itemsize):
+                (item, line), staged = (
+                    divmod(line, len(lines)),
+                    np.ndarray(size, dtype, memory, offset),
+                )
+                planes = slice(item, item + size[0]) if operand.ndim == 3 else np.newaxis
+                start = lines.start + line
                 index = slice(start, start + size[1]), slice(entries.start, entries.stop)
                 index = index if rows_first else index[::-1]
-                shape.packs.append((of_b, (np.newaxis, *index), not rows_first, staged))
+                shape.packs.append((of_b, (planes, *index), not rows_first, staged))
                 offset += staged.nbytes
             twin, others = (not of_b, step, span), rows if of_b else columns
             shares = squared and span in steps and step in others and twin not in shape.blocks
-            layout = Layout(1, len(span), len(step), rows_first)
+            layout = Layout(items, len(span), len(step), rows_first)
             packs = range(first, len(shape.packs))
             shape.blocks[key] = _Block(layout, packs, twin if shares else None)
             twins.add(shape.blocks[key].twin)
@@ -198,7 +218,7 @@ class DirectPath:
         wanted = (
             ("upload", sizes.upload_bytes, min(UPLOAD_BUFFERS, len(shape.blocks))),
             ("side False", sizes.left_bytes, rows),
-            ("side True", sizes.right_bytes, columns),
+            ("side True", sizes.right_bytes, 0 if self._symmetric else columns),
             (result, tile_bytes, len(shape.tiles)),
         )
         slots = scripts.lend(wanted, self._blocking.memory_bytes, self._queues[0].context)
@@ -227,32 +247,30 @@ class DirectPath:
                 for launch in kernel.prepare(upload.buffer, panels[each][0]):
                     yield add(_PREPARE, launch, (upload,), slot)
 
-        entries = sum([len(rows) * len(columns) for rows, columns in shape.tiles])
+        items, symmetric, inner = self._items, self._symmetric, range(shape.steps[-1].stop)
+        tiles = [Tile(items, rows, columns, inner, symmetric) for rows, columns in shape.tiles]
+        entries = len(items) * sum([len(rows) * len(columns) for rows, columns in shape.tiles])
         memory, offset = self._transfers.staging(0, entries * dtype.itemsize)[1], 0
-        for turn, ((rows, columns), result) in enumerate(zip(shape.tiles, results, strict=True), 1):
+        for turn, (tile, result) in enumerate(zip(tiles, results, strict=True), 1):
+            _, rows, columns, *_ = tile
             for step in shape.steps:
-                for key in (keys := [(False, rows, step), (True, columns, step)]):
+                for key in (keys := [(False, rows, step), (not symmetric, columns, step)]):
                     if key not in panels:
                         yield from load(key)
                 (left, left_slot), (right, right_slot) = panels[keys[0]], panels[keys[1]]
-                role, target = (
-                    _MULTIPLY + turn % LAUNCHES_AT_ONCE,
-                    Target(result.buffer, step.start > 0),
-                )
+                role = _MULTIPLY + turn % LAUNCHES_AT_ONCE
+                target = Target(result.buffer, step.start > 0, symmetric and rows == columns)
                 for launch in kernel.multiply(left, right, target):
                     yield add(role, launch, (left_slot, right_slot), result)
-            for line, size in chunks((1, len(rows), len(columns)), dtype.itemsize):
-                start, staged = rows.start + line, np.ndarray(size, dtype, memory, offset)
-                index = (
-                    np.newaxis,
-                    slice(start, start + size[1]),
-                    slice(columns.start, columns.stop),
-                )
-                shape.unpacks.append((len(shape.commands), index, staged))
+            for line, size in chunks(tile.shape, dtype.itemsize):
+                piece, staged = tile.piece(line, size), np.ndarray(size, dtype, memory, offset)
+                planes, *index = [slice(span.start, span.stop) for span in piece[:3]]
+                place = planes if len(items) > 1 else np.newaxis, *index
+                shape.unpacks.append((len(shape.commands), place, piece, staged))
                 copy = _Copy(staged, result.buffer, src_offset=line * staged.strides[1])
                 yield add(_DOWN, copy, (result,))
                 offset += staged.nbytes
-        shape.meter = self._counted(shape, entries, slots)
+        shape.meter = self._counted(shape, entries, sum([x.terms for x in tiles]), slots)
 
     def _add(
         self,
@@ -278,10 +296,10 @@ class DirectPath:
         commands.append(command := (enqueue, queue, after or None, pack))
         return command
 
-    def _counted(self, shape: _Shape, entries: int, slots: list[list[Slot]]) -> Meter:
+    def _counted(self, shape: _Shape, entries: int, terms: int, slots: list[list[Slot]]) -> Meter:
         """Its times are those of the call that opened the path, in proportion to the flops."""
         timed, meter = self._timed, Meter(self._timed.name, self._timed.kind, tracing=False)
-        meter.flops = 2 * entries * shape.steps[-1].stop
+        meter.flops = 2 * terms
         meter.launches = {self._method.kernel.name: len(shape.tiles) * len(shape.steps)}
         meter.bytes_to_device = meter.bytes_packed = sum([x[-1].nbytes for x in shape.packs])
         meter.bytes_from_device = entries * self._method.dtype.itemsize

@@ -19,6 +19,8 @@ from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
 from hetmm.engines.opencl.waiting import Idling
 from hetmm.engines.protocol import Meter, Watched, Work
 from hetmm.host.copier import Channel
+from hetmm.host.scattered import Matrices
+from hetmm.operands.sink import Sink
 from hetmm.planning import cost
 from hetmm.planning.residence import Residence
 from hetmm.profiles.kernels import LEAVES
@@ -98,13 +100,14 @@ class OpenCLEngine:
         return (state := self._state) is not None and signature in state.scripts.direct_calls
 
     def repeat(
-        self, signature: Hashable, a: np.ndarray, b: np.ndarray, c: np.ndarray
+        self, signature: Hashable, a: Matrices, b: Matrices, c: Matrices, sink: Sink | None = None
     ) -> Meter | None:
         state = self._state
         call = state.scripts.direct_calls.get(signature) if state and state.sound else None
-        if not (state and call) or (pinned.allocations and any(map(pinned.holds, (a, b, c)))):
+        arrays = [x for x in (a, b, c) if isinstance(x, np.ndarray)] if pinned.allocations else ()
+        if not (state and call) or any(map(pinned.holds, arrays)):
             return None
-        if self._guarded(state, call.run, a, b, c):
+        if self._guarded(state, call.run, a, b, c, sink):
             return call.meter
         del state.scripts.direct_calls[signature]  # such data is likely to come again
         return None
