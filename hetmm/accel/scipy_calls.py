@@ -24,7 +24,7 @@ from hetmm.accel.gates import FortranGate, Gate, Outcome
 from hetmm.accel.sites import calling_site
 from hetmm.errors import DeviceError, warn_caller
 from hetmm.host import blocks, processor
-from hetmm.host.elf import Unrecognised
+from hetmm.host.elf import Unrecognised, resolve
 
 MODULES = tuple(
     f"scipy.linalg.{name}"
@@ -75,7 +75,7 @@ def _declares_32_bits(module: ModuleType) -> bool:
 def _is_narrow(address: int, symbol: str) -> bool:
     """Whether it is the very routine to which `_fblas` links, and so has integers of 32 bits."""
     known = sys.modules.get("scipy.linalg._fblas")
-    return bool(known) and slots.resolved(known, symbol) == address
+    return known is not None and resolve(str(known.__file__), symbol) == address
 
 
 class _Illegal(Exception):

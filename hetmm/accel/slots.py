@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from hetmm.host.elf import HAS_ELF, Library, Unrecognised, region_of, regions
+from hetmm.host.elf import HAS_ELF, Library, Unrecognised, region_of, regions, resolve
 
 HEAD_BYTES = object.__basicsize__
 """An object's own fields begin this far from its `id`."""
@@ -74,23 +74,14 @@ def of_imports(module: ModuleType, wanted: re.Pattern[str]) -> Iterator[tuple[re
     Under `RTLD_LAZY`, a slot leads to the module's own stub until the first call, and the stub then
     overwrites it. Such a slot is bound here.
     """
-    library = _library(module)
+    library = Library(path := str(module.__file__), f"PyInit_{module.__name__.rpartition('.')[2]}")
     for name, slot in library.imports():
         if symbol := wanted.fullmatch(name):
             if not library.holds(slot):
                 raise Unrecognised("its table of functions is not where its file says")
             if library.holds(read(slot)):
-                write({slot: library.resolve(name)})
+                write({slot: resolve(path, name)})
             yield symbol, slot
-
-
-def resolved(module: Any, symbol: str) -> int:
-    """The address that the system's linker gives an extension module for a symbol."""
-    return _library(module).resolve(symbol)
-
-
-def _library(module: ModuleType) -> Library:
-    return Library(str(module.__file__), f"PyInit_{module.__name__.rpartition('.')[2]}")
 
 
 def _page(address: int) -> int:

@@ -64,10 +64,7 @@ def region_of(address: int, among: list[Region]) -> Region:
 class Library:
     def __init__(self, path: str, *names: str) -> None:
         """Where a function that it exports is, by any of `names`, tells where it was loaded."""
-        if not HAS_ELF:
-            raise Unrecognised("this is not Linux")
-        self._loaded = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
-        exported = ((x, at) for x in names if (at := _address(self._loaded, x)))
+        exported = ((x, at) for x in names if (at := _address(_loaded(path), x)))
         name, address = next(exported, ("", 0))
         if not address:
             raise Unrecognised(f"it does not export {' or '.join(names)}")
@@ -91,12 +88,6 @@ class Library:
 
     def holds(self, address: int) -> bool:
         return any(address in span for span in self._spans)
-
-    def resolve(self, symbol: str) -> int:
-        """The address that the system's linker would give it for a symbol."""
-        if address := _address(ctypes.CDLL(None), symbol) or _address(self._loaded, symbol):
-            return address
-        raise Unrecognised(f"no library defines {symbol}")
 
     def imports(self) -> Iterator[tuple[str, int]]:
         """Each symbol that it links to, with the address of a word that holds that symbol's."""
@@ -132,6 +123,19 @@ class Library:
 
     def _content(self, section: Any) -> bytes:
         return self._image[section["offset"] : section["offset"] + section["size"]]
+
+
+def resolve(path: str, symbol: str) -> int:
+    """The address that the system's linker would give a loaded library for a symbol."""
+    if address := _address(ctypes.CDLL(None), symbol) or _address(_loaded(path), symbol):
+        return address
+    raise Unrecognised(f"no library defines {symbol}")
+
+
+def _loaded(path: str) -> ctypes.CDLL:
+    if not HAS_ELF:
+        raise Unrecognised("this is not Linux")
+    return ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:
