@@ -16,7 +16,7 @@ from hetmm.profiles.schema import HostProfile
 _EDGES = tuple(4096 >> halvings for halvings in range(11))
 _LONGEST_BLAS_CALL_SECONDS = 0.6  # Python sees Ctrl-C only between calls
 _WORTH_SMALLER_TILES = 0.97  # they have costs that the model leaves out, such as shorter lines
-_SHORT_STEP = 896
+SHORT_STEP = 896
 _PARTS_PER_ENGINE = 16
 _SHORTEST_PART = 256
 
@@ -44,7 +44,7 @@ def for_blas(problem: Problem, machine: Machine, leaf: tuple[int, int, int]) -> 
     """The largest tiles that keep each call brief and the scratch within its limit."""
     terms = _blas_terms(problem, machine)
     # BLAS copies both blocks for each call, so a wide tile in short steps is the best.
-    depth = min(leaf[2], _SHORT_STEP) if _accumulates(problem, machine) else leaf[2]
+    depth = min(leaf[2], SHORT_STEP) if _accumulates(problem, machine) else leaf[2]
     edge = math.sqrt(max(terms / depth, min(1024**2, terms ** (2 / 3))))
     if problem.levels:  # the recursion keeps its own calls brief, and each tile repeats the sums
         edge = math.sqrt(leaf[0] * leaf[1])

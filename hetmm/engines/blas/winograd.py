@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from hetmm.host.threads import Workers
 from hetmm.planning import winograd
 from hetmm.planning.blocking import Blocking
 from hetmm.planning.shapes import as_slice, divide_under
+from hetmm.planning.tiling import SHORT_STEP
 
 _BAND_BYTES = 1 << 20  # of each array, so that a run of sums stays in the cache
 _LEAST_EDGE = 256  # BLAS is slow on smaller pieces
@@ -58,7 +58,7 @@ class Winograd:
 
         def add_product(x: np.ndarray, y: np.ndarray, total: np.ndarray, sign: int) -> None:
             if levels == 1 and cblas.available():
-                self._leaf(x, y, total, partial(cblas.add_product, sign=sign))
+                self._leaf(x, y, total, sign)
             else:
                 product(x, y, spare)
                 self._each(np.add if sign > 0 else np.subtract, total, spare, total)
@@ -90,17 +90,20 @@ class Winograd:
         if len(a) % 2:
             self._leaf(a[-1:], b, c[-1:])
 
-    def _leaf(
-        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, blas: Callable[..., object] = np.matmul
-    ) -> None:
-        """In square pieces, since Python sees Ctrl-C only between calls of BLAS."""
-        edge = max(_LEAST_EDGE, int(min(self._call_terms / len(b), c.size) ** 0.5) + 1)
-        spans = (
-            divide_under(range(x), max(edge, edge * edge // y)) for x, y in (c.shape, c.T.shape)
-        )
-        for rows, columns in itertools.product(*(map(as_slice, each) for each in spans)):
-            blas(a[rows], b[:, columns], c[rows, columns])
-            self._done(a[rows], b[:, columns])
+    def _leaf(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, sign: int = 0) -> None:
+        """With a `sign`, it is added to C. It takes brief calls, between which Ctrl-C is seen."""
+        is_long = c.size * len(b) > self._call_terms
+        depth = min(len(b), SHORT_STEP) if is_long and cblas.available() else len(b)
+        edge = max(_LEAST_EDGE, int(min(self._call_terms / depth, c.size) ** 0.5) + 1)
+        limits = max(edge, edge**2 // c.shape[1]), max(edge, edge**2 // len(c)), depth
+        spans = map(divide_under, map(range, (*c.shape, len(b))), limits)
+        for rows, columns, step in itertools.product(*(map(as_slice, each) for each in spans)):
+            x, y, total = a[rows, step], b[step, columns], c[rows, columns]
+            if sign or step.start:
+                cblas.add_product(x, y, total, sign or 1)
+            else:
+                np.matmul(x, y, out=total)
+            self._done(x, y)
 
     def _largest(self, matrix: np.ndarray) -> float:
         """NaN if there is one."""
