@@ -14,16 +14,19 @@ device = $(BIN)/hetmm probe --json 2>/dev/null | $(BIN)/python -c 'import json, 
 .PHONY: demo test lint cpu-device conda-pocl
 .NOTPARALLEL:
 
-# Multiply beside NumPy on whatever is here. With no GPU, show the OpenCL path on the CPU too.
+# Multiply and solve beside NumPy on whatever is here. With no GPU, show the OpenCL path on the CPU too.
 demo: $(VENV)/extra-pocl
 	@$(call device,gpu accelerator) >/dev/null || $(MAKE) --silent cpu-device 2>/dev/null || true
 	-$(BIN)/hetmm probe
 	$(BIN)/hetmm bench
+	$(BIN)/hetmm bench --operation solve 1024 4096
 	@if ! $(call device,gpu accelerator) >/dev/null; then \
 	    $(MAKE) --no-print-directory cpu-device && index=$$($(call device,cpu)) && \
 	    printf '\nWith no GPU, that was BLAS. The OpenCL path, on the CPU:\n' && \
 	    echo $(BIN)/hetmm bench --devices $$index --no-cpu && \
-	    $(BIN)/hetmm bench --devices $$index --no-cpu; \
+	    $(BIN)/hetmm bench --devices $$index --no-cpu && \
+	    echo $(BIN)/hetmm bench --operation solve 1024 --devices $$index --no-cpu && \
+	    $(BIN)/hetmm bench --operation solve 1024 --devices $$index --no-cpu; \
 	fi
 
 test: $(VENV)/extra-dev cpu-device

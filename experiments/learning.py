@@ -1,6 +1,5 @@
 """Time the scheduler with a missing or wrong profile, and with devices that have yet to start.
 
-    slow     beside a very slow GPU, at default settings: while it starts, and twenty calls after
     wrong    with a profile that is 100 times wrong, against the better of forced and NumPy
     untuned  with no shipped profile, against that and against the shipped one
     cold     new processes, with empty caches and then with warm ones, against NumPy's
@@ -105,24 +104,6 @@ class Case:
         )
 
 
-def slow(sizes: Sequence[int]) -> Iterator[Row]:
-    """NumPy's calls come between ours only once the start is over, so that it never slows them."""
-    case, scheduler = Case(sizes[0], "float32"), hetmm.Scheduler()
-    roster, starting = session_of(scheduler).roster, list[float]()
-    alone = statistics.median(case.times(np.matmul, 9))
-    while roster.is_starting or not roster.starts:
-        starting += case.times(scheduler.matmul, 1)
-    worst = max(starting)
-    label = f"slow, the worst of {len(starting)} while it starts"
-    yield _told(label, worst, scheduler.report.reason, case.right, to_numpy=worst / alone)
-    if not roster.has_started:
-        raise SystemExit("no GPU started")
-    pairs = [(*case.times(scheduler.matmul, 1), *case.times(np.matmul, 1)) for _ in range(20)]
-    ours, theirs = map(sum, zip(*pairs, strict=True))
-    label = "slow, the next twenty"
-    yield _told(label, ours, scheduler.report.reason, case.right, to_numpy=ours / theirs)
-
-
 def wrong(sizes: Sequence[int]) -> Iterator[Row]:
     with _started(use_cpu=False) as forced:
         cases = [(x, x.best_seconds(forced)) for x in (Case(n, "float32") for n in sizes)]
@@ -215,7 +196,6 @@ def _told(case: str, seconds: float, reason: str, right: bool, **ratios: float) 
 
 
 _PARTS = {
-    "slow": (slow, [1536]),
     "wrong": (wrong, [1024, 4096]),
     "untuned": (untuned, [512, 1024, 2048, 4096, 8192]),
     "cold": (cold, [8192]),

@@ -1,7 +1,8 @@
 """Compiles the portable kernel's default shapes for AMD and Intel GPUs, and fails if one spills.
 
 It needs no GPU: only a clang with the AMDGPU target, ROCm's device libraries, and Intel's ocloc.
-docs/vendors.md says where to get them.
+They are conda-forge's `clang-22` and `rocm-device-libs`, whose `lib/amdgcn/bitcode` is DIR, and
+Debian unstable's `intel-ocloc` with `intel-opencl-icd`.
 
     python -m experiments.spills --clang clang-22 --rocm-device-libs DIR --ocloc ocloc
 """
@@ -128,7 +129,7 @@ def main(argv: Sequence[str]) -> int:
     targets = [target for target in TARGETS if target.code in (arguments.targets or codes)]
 
     def program(name: str) -> str:
-        path = shutil.which(name) or parser.error(f"{name} was not found; see docs/vendors.md")
+        path = shutil.which(name) or parser.error(f"{name} was not found; see --help")
         return str(Path(path).absolute())
 
     compilers: dict[str, Compiler] = {}

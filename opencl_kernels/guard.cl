@@ -1,9 +1,32 @@
 // The device's guard, for kernels that scale by rows. It follows a file that defines `sum_planes`
-// (planes.cl). docs/kernels.md gives the argument.
+// (planes.cl).
 //
 // Those kernels err by a small multiple of the norms of a row and a column, so they keep the
 // contract if (|A||B|)(i, j) is not far below that. A row's *witness* is some of its magnitudes,
 // rounded down to bytes. One int8 product of witnesses bounds every entry of |A||B| from below.
+//
+// Take a row a and a column b of depth d, and call |a|·|b| / ‖a‖‖b‖ their *overlap*. It is 0.64 for
+// Gaussian data, and 0.32 if half the entries are zero. Besides errors relative to each term,
+//
+//                 an entry is off by    so a sum is off by
+//     *-i8x15     2^-58.3 · ‖a‖         √d / 40 · eps · ‖a‖‖b‖
+//     *-f16x3     2^-39 · ‖a‖           √d / 2^15 · eps · ‖a‖‖b‖
+//
+// and the contract allows (d + 8) · S, where S = eps · |a|·|b|. A witness holds
+// min(127, ⌊64 · √d · |x| / ‖a‖⌋). Rounding down and leaving out terms only lower a sum of
+// magnitudes, so if two witnesses have the product U, the overlap is at least U / (4096 · d). A
+// pair passes if every U is above 127², and for float64 also at least 32 · d. Then:
+//
+// - The overlap is at least 3.9 / d, and for float64 1/128. So the error is under d/7 · S for
+//   float64, and d/900 · S for float32. Rebuilding adds one S, and the float16 slices four.
+// - On random data errors cancel: to 1.3 · S for float64 at the least overlap, and under 0.1 · S
+//   for float32, as root mean squares.
+// - U takes at least two terms, so a row or column of the identity is refused.
+// - Residues are exact for whole numbers whose sums are under 2^53. For float32, see `multiply`.
+// - A row with inf or NaN is refused, and a row of zeros passes.
+//
+// The guard errs only towards refusing: below about 40 terms, or where the witness misses a few
+// columns that outweigh the rest.
 //
 // A panel has its scales from byte `start`, and a plane of witnesses, `width` deep, from `witness`.
 

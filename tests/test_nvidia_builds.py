@@ -1,4 +1,8 @@
-"""The NVIDIA kernels compile and assemble, on a machine with no GPU to run them."""
+"""The NVIDIA kernels compile and assemble, on a machine with no GPU to run them.
+
+This misses one rule of NVIDIA's own compiler. It takes a pointer parameter to be generic and an
+array parameter to be private, and refuses to pass the first as the second.
+"""
 
 import re
 import subprocess

@@ -1,5 +1,8 @@
 """Time every rung on the same inputs, check each answer, and write data, a table and a plot.
 
+The default n is no power of two, so that cache conflicts do not make the first rung look worse than
+it is. That is too small to keep a GPU busy, so BLAS and the device rungs run at a second size too.
+
 A YAML file may give any flag that takes a value, with underscores for dashes. Flags override it.
 
     python -m experiments.ladder

@@ -40,6 +40,7 @@ __kernel SQUARE_OF_ITEMS void coalesced(OPERANDS)
 }
 
 // The group loads a tile of each operand, an entry an item, and every item reads EDGE of each.
+// That gains less than EDGE times, since the caches caught many of those reads already.
 // Items with no entry still load, and must reach the barriers.
 __kernel SQUARE_OF_ITEMS void local_tiles(OPERANDS)
 {

@@ -11,7 +11,11 @@ _FUSED = {"contract"}
 
 @numba.njit(fastmath=_FUSED)
 def ijk(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
-    """A dot product for each entry, which walks down a column of B."""
+    """A dot product for each entry, which walks down a column of B.
+
+    The column touches more cache lines than the first level holds, and each addition waits for the
+    one before.
+    """
     for i in range(c.shape[0]):
         for j in range(c.shape[1]):
             total = c.dtype.type(0)
@@ -22,6 +26,7 @@ def ijk(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
 
 @numba.njit(fastmath=_FUSED)
 def ikj(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
+    """The additions are independent, and vectorise. But all of B is read for every row of C."""
     for i in range(c.shape[0]):
         _row(a[i], b, c[i])
 
@@ -34,6 +39,10 @@ def ikj_parallel(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
 
 @numba.njit(fastmath=_FUSED)
 def tiled(a: np.ndarray, b: np.ndarray, c: np.ndarray, block: int) -> None:
+    """A smaller block fits a smaller cache, but shortens the inner loop.
+
+    Hardware prefetches the long rows of `ikj` well, so this gains less time than it saves misses.
+    """
     _band(a, b, c, block)
 
 

@@ -116,7 +116,7 @@ def _hook(name: str, replacement: Replacement) -> entrances.Hook:
 
 def _watch(name: str) -> entrances.Hook:
     def offer(given: tuple[Any, ...], _: dict[str, Any]) -> AbstractContextManager[Any] | None:
-        dispatcher, reason = dispatch.current(), f"hetmm has no {name}, beyond any products in it."
+        dispatcher, reason = dispatch.current(), f"hetmm has no {name} of its own."
         return dispatcher.missing(name, given, reason) if dispatcher else None
 
     return entrances.Hook(offer, ((0,), (-1,)))

@@ -148,7 +148,10 @@ class Engine(Protocol):
     def run(self, work: Work) -> None:
         """Do tasks until there are none. Once it returns or raises, it touches no operand.
 
-        It raises `EngineFault` for its own failures. Any other error ends the job.
+        For each tile and step, read blocks from the product's `left` and `right`, and call
+        `work.check`. Write a finished tile by `work.write(sink.write, ...)` and `work.committed`,
+        or leave it to another engine by `work.decline`. Raise `EngineFault` for the engine's own
+        failures, or `OutOfMemory` if smaller blocks might succeed. Any other error ends the job.
         """
 
     def can_repeat(self, signature: Hashable) -> bool:

@@ -1,7 +1,8 @@
 """The functions of `loops` and `lines` as machine code, which runs without the GIL.
 
 The code is kept in the user's cache folder, so that only a machine's first process imports numba.
-docs/architecture.md says why numba's own cache will not do.
+llvmlite loads it in 0.05 s. Importing numba and loading from its own cache would take 0.7 s, mostly
+with the GIL held, and about double the time before a GPU can join.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""The recursive quadrant planner: cuts a product into leaves and picks each leaf's engines."""
+"""The recursive quadrant planner: cuts a product into leaves and picks each leaf's engines.
+
+All blocks of a level are cut alike, so the leaves form a grid. A dimension half as long as another,
+or less, is left whole. Leaves that share a block of C share its engines, so a tile never moves
+along k. If C is small and k long, k is dealt out instead, and the parts are summed in a fixed
+order.
+"""
 
 from __future__ import annotations
 

@@ -127,7 +127,7 @@ class Format:
 
 
 class Witness(NamedTuple):
-    """What the device's guard asks of a pair of blocks. docs/kernels.md derives the numbers."""
+    """What the device's guard asks of a pair of blocks. guard.cl derives the numbers."""
 
     reserve: str
     """The kernel that runs in this one's place if they fail. Their panels hold both formats."""
@@ -160,6 +160,7 @@ class KernelRow:
     witness: Witness | None = None
     precision: str = "highest"
     longest_step: int = 16384
+    """The depth of one launch, which the planner may pass by a sixteenth."""
     launch_terms: int = 0
     """What a launch spends on each entry besides its terms, as a number of terms."""
     patch_columns: tuple[int, ...] = (128,)

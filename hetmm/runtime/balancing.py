@@ -1,5 +1,9 @@
 """Decides which engine takes which task as a product runs, so that all finish together.
 
+An engine that runs out of tasks takes from the end of the latest one's lane. Any engine passes up a
+task that the others would finish sooner without it. A group that has yet to write to C is recalled
+if an idle engine could redo it sooner, and its work is thrown away unchecked.
+
 It has no threads and no clock of its own: the caller gives the time.
 """
 

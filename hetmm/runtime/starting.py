@@ -1,7 +1,15 @@
 """Makes devices ready for a type of product: while the caller waits, or while BLAS does the work.
 
 A start in the background is a series of short steps on a thread of its own. Closing, exit and a
-fork each wait only for the step under way.
+fork each wait only for the step under way. It keeps its priority, since at a lower one a busy
+program would starve it.
+
+1. If this machine has never built the kernels, a helper process fills the caches. A first compile
+   cannot be cut short, and numba's holds the GIL.
+2. The kernels are built on a new engine, which no product can be using. If the device has an engine
+   already, that one takes the built programs and checks them in its turn.
+3. Meanwhile BLAS runs on one thread fewer. Its threads wait for one another, so one that shared its
+   core with the start would make a brief product take ten times as long.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 A product that has gone through the pipeline opens the path for all shapes of its class. Each
 block and tile has a buffer of its own, and each chunk a place in the staging memory, so nothing is
 left to decide. A shape's commands are written as they first run, and kept for the next time.
+Timing each would make a call half as long again, so the queues are untimed. `cost.goes_direct` has
+the limits on the plan and its size.
 """
 
 from __future__ import annotations

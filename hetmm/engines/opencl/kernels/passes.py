@@ -1,4 +1,7 @@
-"""The passes around a multiply: the sums before a level of Winograd's recursion, and epilogues."""
+"""The passes around a multiply: the sums before a level of Winograd's recursion, and epilogues.
+
+To add an epilogue, list it and its buffer in the planner's `footprint`, and add its method here.
+"""
 
 from __future__ import annotations
 
