@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 from factors import forced
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support import whole_numbers
 
 import hetmm
+from hetmm.accel import einsum_calls
 
 LENGTHS = dict(zip("abcdij", (28, 19, 5, 4, 30, 27), strict=True))
 
@@ -58,6 +59,44 @@ def test_any_order_of_axes_gives_numpys_layout(s, data):
     arrays = operands(subscripts := f"{left},{right}->{result}")
     arrays = [np.asarray(x, order=data.draw(st.sampled_from("CF"))) for x in arrays]
     compare(s, subscripts, *arrays, order=data.draw(st.sampled_from("KCFA")))
+
+
+@pytest.mark.parametrize("subscripts", ["ijab,abcd->ijcd", "ijab,cdab->cdij", "cia,caj->cij"])
+def test_the_product_itself_is_the_result(s, subscripts, monkeypatch):
+    products, by_products = [], einsum_calls._by_products
+    monkeypatch.setattr(
+        einsum_calls, "_by_products", lambda *x: products.append(by_products(*x)) or products[-1]
+    )
+    with hetmm.accelerate(s):
+        result = np.einsum(subscripts, *operands(subscripts))
+    assert np.shares_memory(result, *products)
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_subscripts_give_numpys_result(data):
+    texts = [data.draw(st.text("abcD", max_size=4)) for _ in range(data.draw(st.integers(2, 3)))]
+    arrays, lengths = [], {"a": 9, "b": 8, "c": 7, "D": 10}
+    for i, text in enumerate(texts):
+        stack = data.draw(st.sampled_from([None, (), (1,), (3,), (2, 3)]))
+        narrow = data.draw(st.sampled_from("a____"))
+        shape = *(stack or ()), *(1 if x == narrow else lengths[x] for x in text)
+        arrays.append(np.asarray(whole_numbers(shape, "float64", i)))
+        texts[i] = "..." * (stack is not None) + text
+    if data.draw(st.booleans()):
+        arrays[0].flat[0] = np.inf
+    kept = data.draw(
+        st.lists(st.sampled_from(sorted(set("".join(texts)) - {"."}) or "a"), unique=True)
+    )
+    subscripts = ",".join(texts) + data.draw(st.sampled_from(["", "->..." + "".join(kept)]))
+    assume(contraction := einsum_calls.read((subscripts, *arrays)))
+    found = einsum_calls.contracted(
+        contraction._replace(is_product=True), (subscripts, *arrays), {}
+    )
+    if found is not None or np.isfinite(arrays[0]).all():
+        expected = np.einsum(subscripts, *arrays)
+        assert type(found) is type(expected)
+        assert_array_equal(found, expected, strict=True)
 
 
 def test_lists_of_axes(s):

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -125,20 +124,23 @@ def _watch(name: str) -> entrances.Hook:
 def _offer_einsum(
     given: tuple[Any, ...], keywords: dict[str, Any]
 ) -> AbstractContextManager[Any] | None:
-    dispatcher = dispatch.current()
-    least = dispatcher.session.least_flops // _EINSUM_SLOWNESS if dispatcher else math.inf
-    if not dispatcher or einsum_calls.most_terms(given) < least or _in_einsum.get() or not given:
+    if not ((dispatcher := dispatch.current()) and (contraction := einsum_calls.read(given))):
         return None
-    return _einsum(dispatcher, given, keywords, least)
+    if contraction.terms * _EINSUM_SLOWNESS < dispatcher.session.least_flops or _in_einsum.get():
+        return None
+    return _einsum(dispatcher, contraction, given, keywords)
 
 
 @contextlib.contextmanager
 def _einsum(
-    dispatcher: dispatch.Dispatcher, given: tuple[Any, ...], keywords: dict[str, Any], least: float
+    dispatcher: dispatch.Dispatcher,
+    contraction: einsum_calls.Contraction,
+    given: tuple[Any, ...],
+    keywords: dict[str, Any],
 ) -> Iterator[Any]:
     token = _in_einsum.set(True)
     try:
         with dispatcher.missing("einsum", given, "This part of it is no matrix product."):
-            yield einsum_calls.contracted(given, keywords, least)
+            yield einsum_calls.contracted(contraction, given, keywords)
     finally:
         _in_einsum.reset(token)
