@@ -14,6 +14,7 @@ from routes import total
 from support import launches, whole_numbers
 
 import hetmm
+from hetmm.engines.opencl.direct import DirectPath
 from hetmm.planning import tasks, tiling
 
 LAYOUTS = {
@@ -340,3 +341,39 @@ def test_what_a_fault_leaves_of_a_product_opens_no_path(scheduler):
     plan = scheduler.plan(64, 64, 64)
     whole = plan.problem.whole
     assert [tasks.lanes(plan, [*whole.after(rows)])[0].direct for rows in (0, 9)] == [True, False]
+
+
+def random_call(scheduler, random, base):
+    """Of any kind that the path takes, with sizes near `base` so that classes come again."""
+    m, n, k = (int(x + random.integers(-1, 2) * (x > 8)) for x in base)
+    dtype, kind = random.choice(["float32", "float64"]), random.integers(4)
+
+    def matrix(*shape):
+        return LAYOUTS[random.choice([*LAYOUTS])](random.integers(-3, 4, shape).astype(dtype))
+
+    a = matrix(m, m if kind == 0 else k)
+    b = (a, a.T, matrix(k, n), matrix(k, n))[kind]
+    if kind == 3:
+        batch, lefts = hetmm.Batch(scheduler), [a, *(np.copy(a) * i for i in range(base[0] % 4))]
+        rights = [np.copy(b) if base[1] % 2 else b for _ in lefts]
+        results = list(map(batch.add, lefts, rights))
+        batch.execute()
+        assert np.array_equal(results, np.matmul(lefts, b))
+    elif random.integers(2):
+        assert np.array_equal(scheduler.matmul(a, b), a @ b)
+    else:
+        c, alpha, beta = matrix(m, b.shape[1]), random.choice([1, -2]), random.choice([0, 1, 3])
+        expected = alpha * (a @ b) + beta * c
+        assert np.array_equal(scheduler.gemm(a, b, c, alpha=alpha, beta=beta), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_run_of_calls(each_link, monkeypatch, seed):
+    random, run, ran = np.random.default_rng(seed), DirectPath.run, []
+    monkeypatch.setattr(DirectPath, "run", lambda *x: ran.append(run(*x)) or ran[-1])
+    options = ({}, {"recursion_point": 40}, {"memory_limit": "512KiB"}, {})[seed % 4]
+    bases = [(1, 1, 1), *random.choice([1, 2, 7, 31, 64, 100, 150], (3, 3))]
+    with hetmm.Scheduler([each_link], use_cpu=False, **options) as scheduler:
+        for base in np.repeat(bases, 40, axis=0):
+            random_call(scheduler, random, base)
+    assert sum(ran) > 20

@@ -204,6 +204,7 @@ class DirectPath:
                 offset += staged.nbytes
             twin, others = (not of_b, step, span), rows if of_b else columns
             shares = squared and span in steps and step in others and twin not in shape.blocks
+            shares = shares and not self._symmetric  # a 1 × 1 matrix by itself is both
             layout = Layout(items, len(span), len(step), rows_first)
             packs = range(first, len(shape.packs))
             shape.blocks[key] = _Block(layout, packs, twin if shares else None)
