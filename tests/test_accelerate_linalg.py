@@ -346,3 +346,12 @@ def test_overwriting_part_of_a_kept_array_ends_its_lease(s):
         kept @ np.eye(N)
         hetmm.linalg.solve_triangular(2 * np.eye(N), column, overwrite_b=True, scheduler=s)
         assert_allclose(kept @ np.eye(N), whole, atol=1e-14)
+
+
+def test_scipys_solve_takes_the_other_byte_order(s):
+    a, b = general(definite(N)), gaussian(N, 2)
+    swapped = a.astype(a.dtype.newbyteorder())  # as FITS files give
+    with hetmm.accelerate(s):
+        x = sl.solve(swapped, b)
+    assert ran_on_devices(s)
+    assert_allclose(a @ x, b, atol=1e-12)
