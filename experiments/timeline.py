@@ -1,4 +1,4 @@
-"""Draw one call from a trace that `Scheduler(trace=...)` or `--trace` wrote.
+"""Draw one call from a trace that `Scheduler(trace=...)` wrote, and say when each link was idle.
 
 hetmm bench --trace trace.json
 python -m experiments.timeline trace.json --image timeline.png
@@ -17,7 +17,7 @@ from typing import Any
 
 from experiments.command import Parser
 from experiments.records import IMAGES
-from hetmm.engines.protocol import ACTIVITIES
+from hetmm.engines.protocol import ACTIVITIES, DOWNLOAD, UPLOAD
 from hetmm.tuning import plots
 
 Span = tuple[float, float]
@@ -68,6 +68,22 @@ def busy_milliseconds(spans: Iterable[Span]) -> float:
     return total
 
 
+def account(call: Call, engine: str) -> dict[str, float]:
+    """The call's milliseconds, by what this device's link was doing. They add up to the call's."""
+    up, down = (call.lanes.get((engine, activity), []) for activity in (UPLOAD, DOWNLOAD))
+    first, uploading = min(up)[0], busy_milliseconds(up)
+    last_up, last = (max(map(sum, spans)) for spans in (up, up + down))
+    downloading = busy_milliseconds([(first, last_up - first), *down]) - (last_up - first)
+    return {
+        "before the first upload": first,
+        "uploading": uploading,
+        "between uploads": last_up - first - uploading,
+        "downloading after the last upload": downloading,
+        "idle between those downloads": last - last_up - downloading,
+        "after the last transfer": call.milliseconds - last,
+    }
+
+
 def draw(call: Call) -> Any:
     engines = list(dict.fromkeys(engine for engine, _ in call.lanes))
     figure, (panel,) = plots.figure(
@@ -100,6 +116,8 @@ def main(argv: Sequence[str]) -> int:
     except (OSError, ValueError, LookupError, TypeError) as error:
         parser.error(f"cannot draw {arguments.trace}: {error}")
     plots.save(draw(call), arguments.image)
+    for engine in (engine for engine, activity in call.lanes if activity == UPLOAD):
+        print(engine, *(f"{x:8.2f} ms {y}" for y, x in account(call, engine).items()), sep="\n")
     return 0
 
 

@@ -123,3 +123,9 @@ def test_the_timeline_draws_only_the_chosen_call(device, tmp_path):
 
 def test_overlapping_spans_are_counted_once():
     assert timeline.busy_milliseconds([(0, 4), (1, 1), (3, 2), (8, 1)]) == 6
+
+
+def test_the_links_time_is_accounted_for():
+    lanes = {("card", "upload"): [(1, 2), (4, 3)], ("card", "download"): [(5, 3), (10, 2)]}
+    parts = timeline.account(timeline.Call("", 15, lanes), "card")
+    assert list(parts.values()) == [1, 5, 1, 3, 2, 3]
