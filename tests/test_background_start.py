@@ -223,7 +223,7 @@ def test_fork_and_exit_at_any_stage_of_a_start(device):
             import os, time
             from hetmm.runtime import routing
 
-            routing._START_SECONDS, routing._saving = 0, lambda *_: 1e-30
+            routing.START_SECONDS, routing._saving = 0, lambda *_: 1e-30
             os.environ["HETMM_DEVICES"] = "{device}"
             scheduler = hetmm.Scheduler(k1=10**6)
             launches(scheduler)
@@ -264,7 +264,7 @@ def test_a_child_starts_none_of_the_devices_that_its_parent_listed(device):
             session = session_of(scheduler)
             return bool(session.roster.starts or session.engines.started)
 
-        routing._START_SECONDS, routing._saving = 0, lambda *_: 1e-30
+        routing.START_SECONDS, routing._saving = 0, lambda *_: 1e-30
         scheduler = hetmm.Scheduler([{device}], k1=10**6)
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
             started = [name for name in calls if pool.apply(starts, [name])]

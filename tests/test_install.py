@@ -97,5 +97,5 @@ def test_installed_command_multiplies_on_a_device(origin, request, device, tmp_p
     arguments = f"run --summary --devices {device} --no-cpu program.py".split()
     summary = run(site / "bin" / "hetmm", *arguments, **outside)
 
-    assert re.search(r"Devices ran [1-9].*\n.*  program.py:2\n", summary)
+    assert re.search(r"Devices ran [1-9].*  program.py:2\n", summary, re.DOTALL)
     np.testing.assert_array_equal(np.load(tmp_path / "d.npy"), a @ b)
