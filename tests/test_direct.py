@@ -33,7 +33,7 @@ def scheduler(each_link):
 def python_calls(function, *arguments):
     """Of this thread, by file."""
     calls = Counter()
-    gc.collect()  # or an earlier test's scheduler might close meanwhile
+    gc.disable()  # or an earlier test's scheduler might close meanwhile
     sys.setprofile(
         lambda frame, event, _: calls.update([frame.f_code.co_filename] * (event == "call"))
     )
@@ -41,6 +41,7 @@ def python_calls(function, *arguments):
         function(*arguments)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return calls
 
 
