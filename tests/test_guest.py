@@ -182,7 +182,10 @@ def test_the_program_gets_its_own_modules_and_hetmm_gets_none_of_them(way, tmp_p
         import {", ".join([*after, before[-1]])}
         print([x.WHOSE for x in ({", ".join(own)})])
     """
-    needs = python(tmp_path, "-c", "import sys, numpy; print(*sys.modules)").split()
+    tried = "sys.addaudithook(lambda event, names: event == 'import' and print(names[0]))"
+    needs = python(
+        tmp_path, "-c", f"import sys; {tried}; import numpy; print(*sys.modules)"
+    ).split()
     names = {*sys.stdlib_module_names, *(x.partition(".")[0] for x in sys.modules)}
     traps = {x: f"import os; os.write(2, b'{x} ran')" for x in names - {*needs, "__main__"}}
     del traps["hetmm"]
