@@ -227,6 +227,15 @@ def test_plan_says_why_a_card_is_idle(arguments, count, reason):
     assert unfolded(lines).count(reason) == count
 
 
+def test_any_index_is_a_profiles_only_card():
+    plans = [
+        hetmm_command(f"plan 65536 --profile nvidia-h200 --devices {x}") for x in ("0,0", "1,5")
+    ]
+    assert plans[0].out == plans[1].out
+    assert "H200 #2" in plans[0].out
+    assert "only cards 0 to 1" in hetmm_command("plan 64 --profile a8-3850 --devices 2").err
+
+
 def test_bench_names_the_engine(device):
     outcome = hetmm_command(f"bench 65 130x7x257 --devices {device} --no-cpu")
     assert outcome.status == 0

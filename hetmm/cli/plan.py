@@ -35,13 +35,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_cards(options: dict[str, Any]) -> dict[str, Any]:
-    """With a profile, `devices` may name its cards. One that is named twice is two such cards."""
+    """With a profile, `devices` names its cards. If it has only one, each index is one of those."""
     if not (options.get("profile") and (indices := options.get("devices"))):
         return options
-    profile = files.find(options["profile"])
-    cards = tuple(profile.devices[i] for i in indices if i < len(profile.devices))
-    if len(cards) < len(indices) or any(card.kind == "cpu" for card in cards):
+    known = (profile := files.find(options["profile"])).devices
+    if not known or any(device.kind == "cpu" for device in known):  # which only `devices` chooses
         return options
+    if max(indices) >= len(known) > 1:
+        raise ValueError(f"the profile {profile.name} has only cards 0 to {len(known) - 1}")
+    cards = tuple(known[index % len(known)] for index in indices)
     return options | {"profile": replace(profile, devices=cards), "devices": None}
 
 
