@@ -40,6 +40,7 @@ def without_a_device(*calls):
     [
         (lambda a: np.linalg.eig(a), "eig of 60×60", "hetmm has no eig"),
         (lambda a: sl.schur(a), "schur of 60×60", "hetmm has no schur"),
+        (lambda a: sl.solveh_banded(a[:1] ** 2, a), "solveh_banded of 1×60 and 60×60", "has no"),
         (lambda a: sl.qr(a, pivoting=True), "qr of 60×60", "these options"),
         (lambda a: np.einsum("ij,ij->i", a, a), "einsum of 60×60 and 60×60", "no matrix product"),
     ],
@@ -128,3 +129,9 @@ def test_tables_for_a_notebook_are_escaped(s):
     html = summary.text(bool, [])._repr_html_()
     assert "&lt;b&gt;.py:1" in html
     assert "a &lt; b" in html
+
+
+def test_an_inverse_is_told_with_one_shape():
+    workload = Workload("solve", "float64", 9, 9, sides=9)
+    assert str(sites.Factored("inv", workload)) == "inv of 9×9, float64"
+    assert str(sites.Factored("solve", workload)) == "solve of 9×9 and 9×9, float64"

@@ -31,8 +31,9 @@ MODULES = {
 
 _LEFT = {
     "numpy.linalg": "eig eigvals",
-    "scipy.linalg": "cossin eig eig_banded eigvals expm funm hessenberg ldl logm ordqz qz rq schur "
-    "solve_continuous_lyapunov solve_sylvester sqrtm",
+    "scipy.linalg": "cholesky_banded cossin eig eig_banded eigh_tridiagonal eigvals expm funm "
+    "hessenberg ldl logm ordqz qr_multiply qz rq schur solve_banded solve_continuous_lyapunov "
+    "solve_sylvester solve_toeplitz solveh_banded sqrtm",
 }
 """Long functions that stay with LAPACK. The summary tells of them."""
 

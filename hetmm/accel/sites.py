@@ -45,6 +45,7 @@ class Factored(NamedTuple):
 
     def __str__(self) -> str:
         _, dtype, m, n, sides, matrices = self.workload
+        sides *= not self.function.endswith(("inv", "potri"))  # theirs are the identity's columns
         shapes = _shape((matrices, m, n)[matrices == 1 :]) + f" and {m}×{sides}" * bool(sides)
         return f"{self.function} of {shapes}, {dtype}"
 
