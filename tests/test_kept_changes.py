@@ -151,3 +151,12 @@ def test_an_array_that_is_not_read_only_is_read_at_each_call(forced):
             a[1, 1] = 9
             assert_holds(forced, kept, a)
         assert a.flags.writeable
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_same_bytes_under_another_type_are_a_change(forced):
+    a = abs(A).astype("float64")
+    with forced.keep(a) as kept:
+        assert_holds(forced, kept, a)
+        a.dtype = "int64"
+        np.testing.assert_allclose(kept @ abs(X), a @ abs(X))

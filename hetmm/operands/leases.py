@@ -41,7 +41,8 @@ class Keeper:
         if len(self.matrix.shape) != 2:
             raise ValueError(f"only a matrix can be kept, not shape {self.matrix.shape}")
         self._given, self._released = given, False
-        self._lease, self._sample = Lease(), b""
+        self._lease = Lease()
+        self._sample: object = None
         self.guarded: list[np.ndarray] = []
         """The arrays that are to be read-only until it is released."""
         if isinstance(self.matrix, Store):
@@ -66,7 +67,8 @@ class Keeper:
             self.renew()
             return taken(self._given), None
         down, across = (n // _SAMPLE_EDGE + 1 for n in matrix.shape)
-        if (sample := matrix[::down, ::across].tobytes()) != self._sample:
+        sample = matrix[::down, ::across].tobytes(), matrix.dtype, matrix.shape, matrix.strides
+        if sample != self._sample:
             self.renew()
             self._sample = sample
         return matrix, self._lease
