@@ -134,10 +134,9 @@ class Scheduler:
             if volume < session.brief_volumes[a.dtype]:
                 done = plain_gemm(a, b, c, alpha, beta, session.scratch_bytes)
             else:
-                scaled = (alpha, beta) != (1, 0)
-                choice = session.choose_plain(a, b, session.precision(precision), scaled)
+                precision, scalars = session.precision(precision), (alpha, beta)
+                choice = session.choose_plain(a, b, precision, scaled=scalars != (1, 0))
                 if choice.on_devices and alpha and c is not None:
-                    precision, scalars = session.precision(precision), (alpha, beta)
                     session.matmul(a, b, c, precision, choice, start, scalars=scalars)
                     return c
                 with session.sparing_cores():

@@ -26,7 +26,7 @@ class Form:
     layouts: tuple[Layout, ...]
     """Of `a`, `b` and `out`."""
     reaches: tuple[int, ...]
-    """For each of those, from its address to its first byte and past its last. None for stores."""
+    """For each of those, from its address to its first byte and past its last. Empty for stores."""
     dtype: np.dtype
     kind: Hashable | None
     """Equal for plain matrices of one shape and type, which can form a stack."""

@@ -219,9 +219,10 @@ def _solution(
     """With no `b`, the inverse. Triangular and tridiagonal matrices are left to the original."""
     from scipy.linalg import bandwidth
 
-    a = a.astype(a.dtype.newbyteorder("="), copy=False)  # `bandwidth` takes no other order
-    if not assumed and (not all(widths := bandwidth(a)) or widths == (1, 1)):
-        return None
+    if not assumed:
+        widths = bandwidth(a.astype(a.dtype.newbyteorder("="), copy=False))  # it takes no other
+        if not all(widths) or widths == (1, 1):
+            return None
     definite = _IS_DEFINITE[assumed]
     if not (found := lapack.gesvx(call, a, b, lower if definite else None, transposed, style)):
         return None

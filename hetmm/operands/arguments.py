@@ -12,6 +12,7 @@ import numpy as np
 from hetmm.operands import arrays
 from hetmm.operands.kept import Kept
 from hetmm.operands.leases import Lease, is_locked
+from hetmm.operands.maps import address
 from hetmm.operands.stores import Store, is_store, taken
 from hetmm.profiles.kernels import NARROW_TYPES
 
@@ -121,7 +122,7 @@ def same_matrices(first: Argument, second: Argument) -> bool:
     if x is None or y is None:
         return first.data is second.data and first.transposed == second.transposed
     alike = (x.strides, x.shape, x.dtype) == (y.strides, y.shape, y.dtype)
-    return alike and x.ctypes.data == y.ctypes.data
+    return alike and address(x) == address(y)
 
 
 def result_dtype(

@@ -163,4 +163,4 @@ def _by_name(root: np.ndarray) -> Mapping | None:
         return None
     if not isinstance(root, np.memmap):
         return Mapping(file_bytes=size)
-    return Mapping(inode_of(root.filename), None, size, root.ctypes.data - root.offset)
+    return Mapping(inode_of(root.filename), None, size, address(root) - root.offset)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import matmul, ndarray  # `np.name` is slow, as NumPy has a `__getattr__`
 
 from hetmm.operands.leases import keepers, may_be_kept
-from hetmm.operands.maps import borrower, mapping_of
+from hetmm.operands.maps import address, borrower, mapping_of
 from hetmm.operands.overlap import may_overlap
 from hetmm.operands.sources import suits_blas
 
@@ -53,7 +53,7 @@ def plain_volume(a: Any, b: Any, out: Any) -> int:
 
 def likeness(a: np.ndarray, b: np.ndarray) -> str:
     """`"squared"` for A @ A, `"symmetric"` for X.T @ X, and otherwise empty."""
-    if a.strides == b.strides[::-1] and a.shape == b.shape[::-1] and a.ctypes.data == b.ctypes.data:
+    if a.strides == b.strides[::-1] and a.shape == b.shape[::-1] and address(a) == address(b):
         return "symmetric"
     return "squared" if a is b else ""
 
