@@ -1,7 +1,8 @@
 // tile (+)= left · rightᵀ in float64 on the tensor cores of sm_80 and later, from panels of strips
 // (strips.cl). These tensor cores round as IEEE's fused multiply-add does, so there is no guard.
 //
-// A warp owns 64 × 32 entries of the patch: four left strips by two right strips.
+// A warp owns half of the patch's rows and two right strips. A patch of 128 × 128 has eight warps,
+// as below. One of 64 × 64 has four, and spreads a small tile over more of the device.
 //
 //     ┌───┬───┬───┬───┐
 //     │ 0 │ 1 │ 2 │ 3 │
@@ -30,8 +31,9 @@
 #define PIECE_BYTES (STEP_DEPTH * LINE_BYTES)
 #define OPERAND_BYTES (PATCH_ROWS / STRIP * PIECE_BYTES)
 #define STAGE_BYTES (2 * OPERAND_BYTES)
-#define LEFT_STRIPS 4
+#define LEFT_STRIPS (PATCH_ROWS / STRIP / 2)
 #define RIGHT_STRIPS 2
+#define WARPS_ACROSS (PATCH_COLUMNS / STRIP / RIGHT_STRIPS)
 
 #define WIDTH 2
 #define ITEM_ROWS (2 * LEFT_STRIPS)
@@ -95,7 +97,8 @@ void multiply(__global const real *restrict left, __global const real *restrict 
     Patch patch = THIS_PATCH;
     if (SKIPPED(patch)) return;
     uint warp = get_local_id(0) / WARP, lane = get_local_id(0) % WARP;
-    uint left_strip = warp / 4 * LEFT_STRIPS, right_strip = warp % 4 * RIGHT_STRIPS;
+    uint left_strip = warp / WARPS_ACROSS * LEFT_STRIPS;
+    uint right_strip = warp % WARPS_ACROSS * RIGHT_STRIPS;
     uint g = lane / 4, t = lane % 4, chunk = g / 2 + 4 * (g % 2);
     uint stages = shared_memory(), steps = ceil_div(depth, STEP_DEPTH);
 

@@ -95,10 +95,10 @@ __kernel void multiply(SLAB_ARGUMENTS) {
 
 //// mma_f64.cl
 
-#define GROUP_ROWS 32
+#define GROUP_ROWS (PATCH_ROWS / ITEM_ROWS)
 #define GROUP_COLUMNS 8
 #define ITEM_ROWS 4
-#define ITEM_COLUMNS 16
+#define ITEM_COLUMNS (PATCH_COLUMNS / GROUP_COLUMNS)
 #define WIDTH 4
 #define DEPTH_STEP 1
 #define LOCAL_MEMORY 0

@@ -147,7 +147,7 @@ def every_kernel(*, componentwise=False):
         for dtype in (FLOAT32, FLOAT64) if device.double_fp_config else (FLOAT32,):
             names = candidates(capability(device), dtype.name, precision)
             cases += [pytest.param((device, dtype, n), id=f"{index}-{dtype}-{n}") for n in names]
-            for name in sorted({*WGMMA_FLOAT32, WGMMA_F16X3}.intersection(names)):
+            for name in sorted({*WGMMA_FLOAT32, WGMMA_F16X3, "mma-f64"}.intersection(names)):
                 wide = device, dtype, name, None, 1
                 cases.append(pytest.param(wide, id=f"{index}-{dtype}-{name}-wide"))
             styled = device, dtype, PORTABLE, STYLES[other_style]

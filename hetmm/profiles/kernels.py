@@ -227,7 +227,10 @@ _ROWS = (
         "mma-i8x15", ("mma_i8.cl", "residues.cl"), _FLOAT64, _FROM_AMPERE, _RESIDUES, Guard(), 1.1,
         64, witness=Witness("mma-f64", 8, 2.0**-7), launch_terms=700, patch_columns=_WIDE,
     ),
-    KernelRow("mma-f64", ("mma_f64.cl",), _FLOAT64, _FROM_AMPERE, _STRIPS, Guard(), 1.5, 128),
+    KernelRow(
+        "mma-f64", ("mma_f64.cl",), _FLOAT64, _FROM_AMPERE, _STRIPS, Guard(), 1.5, 128,
+        patch_columns=(64, 128),
+    ),
     KernelRow(
         "wgmma-i8", ("wgmma_i8.cl", "digits.cl"), _INTEGERS, _HOPPER, _DIGITS, DigitsGuard(), 25,
         128, patch_columns=_WIDE,

@@ -69,7 +69,8 @@ def tensor_variants(
     available = 1024 * (shared_kib or _SHARED_KIB.get(capability, _LEAST_SHARED_KIB)) - spare_bytes
     variants = []
     for columns in row.patch_columns:
-        patch, step_bytes = Patch(rows=128, columns=columns, items=256), row.step_bytes
+        rows = min(columns, SHEET_ROWS)
+        patch, step_bytes = Patch(rows, columns, items=2 * rows), row.step_bytes
         lines = patch.rows + patch.columns
         if row.name == "mma-f64" and available < 2 * lines * step_bytes:  # it needs two stages
             step_bytes //= 2

@@ -133,11 +133,11 @@ class Kernel:
     def _product(self, left: Panel, right: Panel, target: Target) -> tuple[Any, ...]:
         """The entry point, a work-group's items for each patch, and the common arguments."""
         (lefts, rows, depth, *_), (rights, columns, *_) = left.layout, right.layout
-        # A wide patch moves fewer bytes for each flop, but on a small tile it leaves units idle.
+        # A large patch moves fewer bytes for each flop, but on a small tile it leaves units idle.
         # All widths add in the same order, so they give the same bits.
-        for patch, entry in self._widths:  # noqa: B007
+        for patch, entry in reversed(self._widths):  # noqa: B007
             groups = max(lefts, rights) * -(-rows // patch.rows) * -(-columns // patch.columns)
-            if columns <= patch.columns or groups <= self._compute_units:
+            if 2 * columns > patch.columns and 2 * groups > self._compute_units:
                 break
         buffers = left.buffer, right.buffer, target.tile, target.origin, target.pitch or columns
         scalars = target.accumulate, lefts, rights, rows, columns, depth, target.upper
