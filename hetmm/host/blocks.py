@@ -105,6 +105,17 @@ def mirror(a: np.ndarray, conjugated: bool) -> None:
         np.fill_diagonal(a, a.diagonal().real)
 
 
+def bound_on_parts(channel: Channel, matrix: np.ndarray) -> float:
+    """The largest magnitude of a real or imaginary part, nearly; or inf if it is slow to find."""
+    lines = lines_of(matrix)
+    return channel.extent(channel.start_scan(lines)).largest if _can_scan(lines) else math.inf
+
+
+def _can_scan(lines: np.ndarray) -> bool:
+    native = lines.dtype.char in "fdFD" and lines.dtype.isnative and lines.flags.aligned
+    return native and lines.strides[2] == lines.itemsize
+
+
 class LowerScan:
     """Looks for inf and NaN on and below a square's diagonal, and perhaps a little above it."""
 
@@ -113,8 +124,7 @@ class LowerScan:
         strips = [square[i : i + height, : i + height] for i in range(0, len(square), height)]
         self._channel, self._jobs, self._finite = channel, [], True
         for strip in map(lines_of, strips):
-            native = strip.dtype.char in "fdFD" and strip.dtype.isnative and strip.flags.aligned
-            if native and strip.strides[2] == strip.itemsize:
+            if _can_scan(strip):
                 self._jobs.append(channel.start_scan(strip))
             else:
                 self._finite &= bool(np.isfinite(strip).all())

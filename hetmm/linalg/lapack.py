@@ -153,7 +153,8 @@ def gesvx(
     """A new array with the solution or the inverse, and the reciprocal of `a`'s condition number.
 
     Unless `lower` is None, that triangle is of a positive definite matrix. The reciprocal is 0 if
-    the matrix is not so, or is singular.
+    the matrix is not so, or is singular. Above the type's epsilon it is only a lower bound, since
+    the matrix's norm takes the host longer than the solution takes a device.
     """
 
     def steps(factors: Matrix, x: Matrix, probes: Matrix) -> None:
@@ -179,7 +180,11 @@ def gesvx(
         return None
     if not (diagonal.all() if lower is None else (diagonal.real > 0).all()):
         return x, 0.0
-    rcond = 1 / condition.norm(a, lower) / inverse_norms[-1] if outcome is Outcome.DONE else 0
+    if outcome is not Outcome.DONE:
+        return None
+    rough_norm = 2 * len(a) * call.copying(partial(blocks.bound_on_parts, matrix=a))
+    if (rcond := 1 / rough_norm / inverse_norms[-1]) < np.finfo(call.dtype).eps:
+        rcond = 1 / condition.norm(a, lower) / inverse_norms[-1]
     return (x, rcond) if rcond else None
 
 
