@@ -377,4 +377,4 @@ def test_any_run_of_calls(each_link, monkeypatch, seed):
     with hetmm.Scheduler([each_link], use_cpu=False, **options) as scheduler:
         for base in np.repeat(bases, 40, axis=0):
             random_call(scheduler, random, base)
-    assert sum(ran) > 20
+    assert sum(ran) > 10

@@ -9,6 +9,9 @@ from routes import total
 from support import launches, whole_numbers
 
 import hetmm
+from hetmm.engines.opencl.transfers import Transfers
+from hetmm.host.copier import Channel
+from hetmm.planning.blocking import UPLOAD_BUFFERS
 
 
 @pytest.fixture
@@ -68,6 +71,21 @@ def test_the_guards_see_pinned_values(scheduler):
     a = pinned(np.ones((40, 40), "float32"), scheduler)
     a[39, 39] = np.inf
     assert np.isposinf(scheduler.matmul(a, np.ones_like(a))[39]).all()
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_the_host_reads_them_only_for_a_guard(discrete, pretend, monkeypatch, flushes):
+    scans, scan = [], Channel.start_scan
+    monkeypatch.setattr(Channel, "start_scan", lambda *x: scans.append(1) or scan(*x))
+    pretend(discrete, flushes_subnormals=flushes)
+    with hetmm.Scheduler([discrete], use_cpu=False, tensor_cores=False) as scheduler:
+        a, b = (pinned(whole_numbers((90, 90), seed=seed), scheduler) for seed in range(2))
+        assert np.array_equal(scheduler.matmul(a, b), a @ b)
+        assert launches(scheduler)
+        assert bool(scans) == flushes
+        a[0] = np.finfo(a.dtype).max
+        with hetmm.accelerate(scheduler), pytest.warns(RuntimeWarning, match="overflow|invalid"):
+            a @ b
 
 
 def test_another_device_stages_it(scheduler, pocl_pair, pretend):
@@ -134,3 +152,13 @@ def test_the_read_of_a_pinned_result_awaits_its_kernel(scheduler, monkeypatch):
     assert np.array_equal(scheduler.matmul(a, -a, c), a @ -a)
     assert launches(scheduler)
     assert awaited == [True] * 4
+
+
+def test_blocks_take_the_upload_buffers_in_turn(scheduler, monkeypatch):
+    """One that took the last block's buffer would leave the link idle while that is prepared."""
+    taken, send = [], Transfers.send
+    monkeypatch.setattr(Transfers, "send", lambda *x: taken.append(x[2]) or send(*x))
+    a, b = whole_numbers((2, 200, 50))
+    assert np.array_equal(scheduler.matmul(a, b.T), a @ b.T)
+    assert len(set(taken)) == UPLOAD_BUFFERS
+    assert taken[UPLOAD_BUFFERS:] == taken[:-UPLOAD_BUFFERS]

@@ -88,9 +88,10 @@ class Pool:
             self.used_bytes += size_bytes
         return slot
 
-    def give(self, slot: Slot) -> None:
-        slot.run = self._run
-        self._idle[slot.role, slot.size_bytes].append(slot)
+    def give(self, slot: Slot, unused: bool = False) -> None:
+        """It goes to the back of the queue, unless it is `unused` since it was taken."""
+        slot.run, idle = self._run, self._idle[slot.role, slot.size_bytes]
+        idle.insert(0 if unused else len(idle), slot)
 
     def shrink_to(self, size_bytes: int) -> bool:
         """Free idle buffers, the longest unused first, if that is enough."""

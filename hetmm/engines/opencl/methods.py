@@ -46,6 +46,11 @@ class Method(NamedTuple):
     least_magnitude: float
     """The device flushes smaller entries to zero, so it declines their tiles."""
 
+    @property
+    def needs_extents(self) -> bool:
+        """Whether the magnitudes in a block can change how it is multiplied."""
+        return type(self.guard) is not Guard or self.least_magnitude > 0
+
 
 class Toolkit(NamedTuple):
     """The kernels of a factorization. None of them needs the host's guard."""

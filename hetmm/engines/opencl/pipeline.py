@@ -146,7 +146,7 @@ class Pipeline:
         reals = 2 if dtype.kind == "c" else 1
         lines = block if rows_first else block.swapaxes(1, 2)
         layout = Layout(items, height * reals, depth, rows_first, reals, stored_as(dtype))
-        uploads = self._transfers.expect(lines, dtype, first)
+        uploads = self._transfers.expect(lines, dtype, first, load.method.needs_extents)
         if self._work.lane.sharers > 1 and not self._work.alone:
             matrices = id(source.lease), source.name, source.place(tile.items)
             for upload in uploads:

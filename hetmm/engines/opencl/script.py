@@ -281,7 +281,8 @@ class _Writer:
                     for slot in target.slots.values():
                         self._pool.give(slot)
             self._end_round(step, keys)
-        for slot in upload, *operands, *scratch.values():
+        self._pool.give(upload, unused=True)
+        for slot in *operands, *scratch.values():
             self._pool.give(slot)
 
     def _panel(self, part: int, of_b: bool) -> tuple[str, int, int]:

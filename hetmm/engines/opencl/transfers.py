@@ -32,6 +32,9 @@ from hetmm.profiles.schema import Device
 
 Shape = tuple[int, int, int]
 
+_NO_JOB = -1  # a channel takes it to be done
+_ANY_EXTENT = Extent(math.ulp(0.0), math.inf)
+
 
 @dataclass(eq=False, slots=True)
 class Upload:
@@ -46,6 +49,7 @@ class Upload:
     """The copy or scan that must end before it is sent; None until that has begun."""
     staged: np.ndarray | None = None
     rectangle: pinned.Rectangle | None = None
+    scanned: bool = True
     began: float = 0.0
     """When this engine began to pack it, if it did."""
 
@@ -125,10 +129,15 @@ class Transfers:
         """Memory for a direct call, which may use it whenever nothing else is running."""
         return self._up_ring.at_least(up_bytes), self._down_ring.at_least(down_bytes)
 
-    def expect(self, block: np.ndarray, dtype: np.dtype, first: bool = False) -> list[Upload]:
-        """Queue a block for packing: last, or `first`, whatever was begun on others being lost."""
+    def expect(
+        self, block: np.ndarray, dtype: np.dtype, first: bool = False, scanned: bool = True
+    ) -> list[Upload]:
+        """Queue a block for packing: last, or `first`, whatever was begun on others being lost.
+
+        Packing finds its extent. A pinned block is not packed, and is read only if `scanned`.
+        """
         if pinned.allocations and (rectangle := pinned.rectangle(self._pinning, block, dtype)):
-            uploads = [Upload(block, dtype, 0, rectangle=rectangle)]
+            uploads = [Upload(block, dtype, 0, rectangle=rectangle, scanned=scanned)]
         else:
             uploads, line_bytes = [], block.shape[2] * dtype.itemsize
             for line, shape in chunks(block.shape, dtype.itemsize):
@@ -156,7 +165,7 @@ class Transfers:
         if len(self.packing) >= JOBS:
             return False
         if upload.rectangle:
-            upload.job = self._packing.start_scan(upload.piece)
+            upload.job = self._packing.start_scan(upload.piece) if upload.scanned else _NO_JOB
         elif not self._stage(work, upload):
             return False
         self.packing.append(self.unpacked.popleft())
@@ -183,7 +192,7 @@ class Transfers:
                 queue, slot.buffer, rectangle.memory, wait_for=after, **rectangle.copying
             )
             commands.enqueued(UPLOAD, queue, event, (), slot)
-            return self._extent(job)
+            return self._extent(job) if upload.scanned else _ANY_EXTENT
         extent, packed_at = self._extent(job), time.perf_counter()
         event = cl.enqueue_copy(
             queue,
@@ -338,9 +347,11 @@ class MappedTransfers(Transfers):
     def staging(self, up_bytes: int, down_bytes: int) -> tuple[np.ndarray, np.ndarray]:
         return np.empty(up_bytes, np.uint8), np.empty(down_bytes, np.uint8)
 
-    def expect(self, block: np.ndarray, dtype: np.dtype, first: bool = False) -> list[Upload]:
+    def expect(
+        self, block: np.ndarray, dtype: np.dtype, first: bool = False, scanned: bool = True
+    ) -> list[Upload]:
         """Nothing can be packed ahead, so the block stays `unpacked` until it is sent."""
-        self.unpacked.append(upload := Upload(block, dtype, 0, job=-1))
+        self.unpacked.append(upload := Upload(block, dtype, 0, job=_NO_JOB))
         return [upload]
 
     def pack_next(self, work: Work | None = None) -> bool:
