@@ -103,10 +103,10 @@ def test_after_warm_the_first_calls_build_and_pin_nothing(discrete, monkeypatch)
             assert launches(scheduler)
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_blas_leaves_a_core_to_the_start_only_during_each_call(
-    device, slow_host, gate, monkeypatch, hooked
-):
+@pytest.fixture
+def limits(monkeypatch):
+    """Each limit that is put on BLAS's eight threads, and None as it is lifted."""
+
     @contextlib.contextmanager
     def held_to(threads):
         try:
@@ -115,9 +115,17 @@ def test_blas_leaves_a_core_to_the_start_only_during_each_call(
         finally:
             limits.append(None)
 
-    limits, huge = [], np.full((300, 300), 1e30, "float32")
+    limits = []
     monkeypatch.setattr(processor, "cores", lambda: 8)
     monkeypatch.setattr(processor, "blas_held_to", held_to)
+    return limits
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_blas_leaves_a_core_to_the_start_only_during_each_call(
+    device, slow_host, gate, limits, hooked
+):
+    huge = np.full((300, 300), 1e30, "float32")
     with hetmm.Scheduler([device], profile=slow_host) as scheduler, contextlib.ExitStack() as stack:
         multiply = np.matmul if hooked else scheduler.matmul
         stack.enter_context(hetmm.accelerate(scheduler) if hooked else contextlib.nullcontext())
@@ -126,6 +134,19 @@ def test_blas_leaves_a_core_to_the_start_only_during_each_call(
         with np.errstate(over="raise"), contextlib.suppress(FloatingPointError):
             multiply(huge, huge)
     assert limits == [7, None] * 2
+
+
+def test_so_do_brief_calls_of_lapack(device, slow_host, gate, limits):
+    with hetmm.Scheduler([device], profile=slow_host) as scheduler, hetmm.accelerate(scheduler):
+        A.astype(float) @ B.astype(float)
+        limits.clear()
+        for function, n in (np.linalg.inv, 300), (np.linalg.inv, 120), (np.linalg.eigvals, 120):
+            function(np.eye(n))
+        np.linalg.inv(np.eye(20))  # which has one thread
+        gate.set()
+        await_start(scheduler)
+        np.linalg.inv(np.eye(120))
+    assert limits == [7, None] * 3
 
 
 def test_a_programs_product_stays_numpys_while_the_device_starts(device, slow_host, gate):

@@ -34,6 +34,7 @@ _FORTRAN_VOLUME = 2**29
 
 _LONG_SECONDS = 0.01
 _MOST_CUBES = 4  # of n³ flops, in any function of linalg
+_THREADED_ENTRIES = 100**2  # OpenBLAS factors a smaller matrix on one thread
 
 _current: Dispatcher | None = None
 
@@ -50,7 +51,7 @@ def serve(dispatcher: Dispatcher | None) -> None:
     settings.blas_types = min(session.pinned_volume, TINY_VOLUME)
     settings.other_types = min(session.pinned_volume, _LOOP_VOLUME)
     settings.fortran = min(session.pinned_volume, _FORTRAN_VOLUME)
-    Small.entries = (session.least_flops / _MOST_CUBES) ** (2 / 3)
+    dispatcher.gate_linalg()
 
 
 def for_caller() -> Dispatcher | None:
@@ -66,6 +67,17 @@ def current() -> Dispatcher | None:
 class Dispatcher:
     def __init__(self, session: Session) -> None:
         self.session, self.summary = session, Summary()
+
+    def gate_linalg(self) -> None:
+        """Let small calls pass the hooks, unless they would take a core from a start."""
+        if self is _current:
+            brief = (self.session.least_flops / _MOST_CUBES) ** (2 / 3)
+            Small.entries = min(brief, _THREADED_ENTRIES) if self.session.is_starting else brief
+
+    def sparing_cores(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps a call that the original does, which leaves a core to any start under way."""
+        self.gate_linalg()
+        return self.session.sparing_cores()
 
     def offer(
         self,
@@ -141,13 +153,15 @@ class Dispatcher:
             engines, reason, launches = session.outline
             seconds, starting = perf_counter() - start, session.starting_seconds - starting
             self.summary.add(site, engines or BLAS, reason, seconds, launches, starting)
+            self.gate_linalg()
 
     @contextlib.contextmanager
     def missing(self, name: str, given: Iterable[Any], reason: str) -> Iterator[None]:
         """Wraps a call that the original does. If long, it is counted, less the calls within it."""
         start, within = perf_counter(), self.summary.counted_seconds
         try:
-            yield
+            with self.sparing_cores():
+                yield
         finally:
             seconds = perf_counter() - start - (self.summary.counted_seconds - within)
             if seconds >= _LONG_SECONDS:
@@ -157,7 +171,7 @@ class Dispatcher:
     def _leave(self, site: Site, choice: Choice | None, start: float) -> Outcome:
         """The original does the call."""
         session = self.session
-        cores = session.sparing_cores()
+        cores = self.sparing_cores()
         cores.__enter__()  # if the original raises, this is dropped, which also ends it
 
         def finish() -> None:

@@ -101,12 +101,10 @@ def _hook(name: str, replacement: Replacement) -> entrances.Hook:
     def offer(
         given: tuple[Any, ...], keywords: dict[str, Any]
     ) -> AbstractContextManager[Any] | None:
-        if not (dispatcher := dispatch.current()):
+        if not (dispatcher := dispatch.current()) or is_under_way.get():
             return None
         if replacement.rough_flops(given, keywords) < dispatcher.session.brief_flops[replacement]:
-            return None
-        if is_under_way.get():
-            return None
+            return dispatcher.sparing_cores()
         if request := replacement.request(given, keywords):
             return dispatcher.attempt(name, request)
         return dispatcher.missing(name, given, "hetmm does not take these options or arguments.")

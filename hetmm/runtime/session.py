@@ -252,6 +252,11 @@ class Session:
         return list(self.inventory.devices.values())
 
     @property
+    def is_starting(self) -> bool:
+        """Whether devices are starting in the background."""
+        return self.roster.is_starting
+
+    @property
     def starting_seconds(self) -> float:
         """For which calls have waited for devices to start, in all."""
         return self.starter.waited_seconds
