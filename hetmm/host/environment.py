@@ -11,13 +11,14 @@ from typing import Any
 
 
 def import_without_trace(module: str, variable: str) -> Any:
-    """Import a library that sets that variable as it loads."""
-    is_new, value = module not in sys.modules, os.environ.get(variable)
+    """Import a library that sets that variable as it loads. Two threads may do so at once."""
+    value, is_new = os.environ.get(variable), module not in sys.modules
     try:
         return importlib.import_module(module)
     finally:
         if is_new and value is None:
-            os.environ.pop(variable, None)
+            with contextlib.suppress(KeyError):  # even `pop` raises it if the other comes first
+                del os.environ[variable]
         elif is_new and value is not None:
             os.environ[variable] = value
 
