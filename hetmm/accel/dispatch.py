@@ -67,12 +67,15 @@ def current() -> Dispatcher | None:
 class Dispatcher:
     def __init__(self, session: Session) -> None:
         self.session, self.summary = session, Summary()
+        self.saw_start = False
+        """Whether devices were starting at the last look. It is quicker to read than to ask."""
 
     def gate_linalg(self) -> None:
         """Let small calls pass the hooks, unless they would take a core from a start."""
+        self.saw_start = self.session.is_starting
         if self is _current:
             brief = (self.session.least_flops / _MOST_CUBES) ** (2 / 3)
-            Small.entries = min(brief, _THREADED_ENTRIES) if self.session.is_starting else brief
+            Small.entries = min(brief, _THREADED_ENTRIES) if self.saw_start else brief
 
     def sparing_cores(self) -> contextlib.AbstractContextManager[None]:
         """Wraps a call that the original does, which leaves a core to any start under way."""

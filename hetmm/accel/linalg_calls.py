@@ -104,7 +104,7 @@ def _hook(name: str, replacement: Replacement) -> entrances.Hook:
         if not (dispatcher := dispatch.current()) or is_under_way.get():
             return None
         if replacement.rough_flops(given, keywords) < dispatcher.session.brief_flops[replacement]:
-            return dispatcher.sparing_cores()
+            return dispatcher.sparing_cores() if dispatcher.saw_start else None
         if request := replacement.request(given, keywords):
             return dispatcher.attempt(name, request)
         return dispatcher.missing(name, given, "hetmm does not take these options or arguments.")
