@@ -13,6 +13,7 @@ from support import launches
 
 import hetmm
 from hetmm import linalg
+from hetmm.linalg import spectra
 
 N = 150
 
@@ -41,7 +42,9 @@ SPECIAL = {
 
 @pytest.fixture(scope="module")
 def s(device):
-    with forced(device) as scheduler:
+    """With small leaves, so that these matrices are merged at several levels."""
+    with forced(device) as scheduler, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(spectra, "_LEAF", 64)
         yield scheduler
 
 

@@ -16,7 +16,7 @@ from hetmm.engines.matrices import RUN, DevicePlace, Matrix, Merging, Reduction
 from hetmm.linalg import halving
 from hetmm.linalg.halving import half, qr, reflect
 
-_LEAF = 64  # LAPACK is done with a tridiagonal matrix so small sooner than a device would begin
+_LEAF = 128  # LAPACK is done with a tridiagonal matrix so small sooner than a device would merge it
 _ON, _BELOW = (0, 0), (-math.inf, 0)
 
 
