@@ -68,10 +68,13 @@ def test_lookup_widens_from_the_users_own_to_an_estimate(card):
 
 
 def test_of_shipped_hosts_with_one_name_the_faster_is_assumed():
-    slower, faster = (files.find(name).host for name in ("nvidia-h100", "nvidia-h200"))
-    assert (slower.name, slower.cores) == (faster.name, faster.cores)
-    found = lookup.host_profile(files.shipped(), slower.name, 16, 16, vector_bytes=64)
-    assert found == (faster, "nvidia-h200")
+    slower, faster = sorted(
+        map(files.find, ("nvidia-h100", "nvidia-h200")),
+        key=lambda profile: profile.host.float32_blas[-1].flops_per_second,
+    )
+    assert (slower.host.name, slower.host.cores) == (faster.host.name, faster.host.cores)
+    found = lookup.host_profile(files.shipped(), slower.host.name, 16, 16, vector_bytes=64)
+    assert found == (faster.host, faster.name)
 
 
 def test_a_profile_made_for_another_driver_is_noticed(card):
