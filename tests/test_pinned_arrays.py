@@ -11,6 +11,7 @@ from support import launches, whole_numbers
 import hetmm
 from hetmm.engines.opencl.transfers import Transfers
 from hetmm.host.copier import Channel
+from hetmm.planning import planner
 from hetmm.planning.blocking import UPLOAD_BUFFERS
 
 
@@ -86,6 +87,16 @@ def test_the_host_reads_them_only_for_a_guard(discrete, pretend, monkeypatch, fl
         a[0] = np.finfo(a.dtype).max
         with hetmm.accelerate(scheduler), pytest.warns(RuntimeWarning, match="overflow|invalid"):
             a @ b
+
+
+def test_only_a_product_that_needs_no_copying_is_planned_as_pinned(scheduler, monkeypatch):
+    planned, plan = [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *x: planned.append(x[1].pinned) or plan(*x))
+    a, b, c = (pinned(whole_numbers((60, 60), seed=seed), scheduler) for seed in range(3))
+    for given, expected in ((a, b, c), True), ((a, b.copy(), c), False):
+        planned.clear()
+        assert np.array_equal(scheduler.matmul(*given), a @ b)
+        assert set(planned) == {expected}
 
 
 def test_another_device_stages_it(scheduler, pocl_pair, pretend):

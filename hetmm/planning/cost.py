@@ -39,12 +39,13 @@ _BLAS_CALL_SECONDS = 1e-4
 _REREAD_SHARE = 1 / 3  # an upload's part in a byte's three trips: read, written, and read again
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
-# Fitted to about a hundred shapes and tilings on an H100.
+# Fitted to about a hundred shapes and tilings on an H100 and an H200.
 _DIRECT_CALL, _DIRECT_COMMAND = 0.7, 0.25  # of what a call and a command cost in a pipeline
 _IDLE_ENDS = 0.5  # of filling and draining, when no core has anything to copy
-_IDLE_COMMANDS = 0.15, 0.65  # of the time of commands, likewise: in a pipeline, and direct
+_IDLE_COMMANDS = 0.15, 0.4  # of the time of commands, likewise: in a pipeline, and direct
 _GUARDED_COMMANDS, _GUARDED_PASSES = 2.5, 2.7  # with the device's guard, against without
 _LINE_START_BYTES = 32  # what could have been copied in the time that a new line costs
+_LINK_LINE_START_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bo
     narrow = problem.narrow_result or problem.left.narrow or problem.right.narrow
     grouped = problem.fewest_launches and count <= blocking.shape.count and not narrow
     plain = (lone or grouped) and problem.reals == 1
-    special = problem.left.kept or problem.right.kept or blocking.levels or blocking.group
+    kept = problem.left.kept or problem.right.kept
+    special = kept or problem.pinned or blocking.levels or blocking.group
     if not plain or special or not problem.floating or KERNELS[blocking.kernel].witness:
         return False
     if m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
@@ -181,10 +183,15 @@ def on_device(
     down_chunks = tiles * chunk_count(blocking.shape.entries * result_bytes)
 
     # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
-    if blocking.shape.columns < problem.n:
-        packing /= 1 + _LINE_START_BYTES / (blocking.shape.columns * result_bytes)
-    pack, unpack = up_bytes / packing, down_bytes / packing
+    line_bytes = blocking.shape.columns * result_bytes if blocking.shape.columns < problem.n else 0
     up, down = up_bytes / link.upload_bytes_per_second, down_bytes / link.download_bytes_per_second
+    if problem.pinned:  # the link copies those lines itself, and the host nothing
+        slowness = 1 + (line_bytes and _LINK_LINE_START_BYTES / line_bytes)
+        up, down, pack, unpack = up * slowness, down * slowness, 0.0, 0.0
+        up_chunks, down_chunks = blocks, tiles
+    else:
+        packing /= 1 + (line_bytes and _LINE_START_BYTES / line_bytes)
+        pack, unpack = up_bytes / packing, down_bytes / packing
     feeding = (
         up_chunks + (blocks + launches) * (_GUARDED_COMMANDS if row.witness else 1)
     ) * command
@@ -199,7 +206,7 @@ def on_device(
     first = upload * min(1.0, first_bytes / max(up_bytes, 1))
     last = compute / launches + download / tiles + min(unpack, down) / down_chunks
     ends = call + min(pack, up) / max(up_chunks, 1) + last
-    later_tiles = download * (1 - 1 / tiles)
+    later_tiles, starved = download * (1 - 1 / tiles), 0.0
     if blocking.group:
         # A group's tiles all finish in its last step. Those with no spare buffer hold up the next.
         group = math.prod(blocking.group)
@@ -207,16 +214,15 @@ def on_device(
         middle = max(upload, first + compute, later_tiles) + later_tiles * stalled
     else:
         pace = max(compute * (1 - 1 / launches), later_tiles, 1e-12)
-        edge = min(share.down, share.across)
-        middle = max(
-            pace + max(first, _fill(upload, pace, share)), upload + pace * (edge - 1) / tiles
-        )
+        late = (min(share.down, share.across) - 1) / tiles  # these too await the last block
+        middle = max(pace + max(first, _fill(upload, pace, share)), upload + pace * late)
+        starved = (pace - later_tiles) * late
     python = feeding + down_chunks * command
     host_bytes = (
         pack * (packed + _REREAD_SHARE * (1 - packed)) + unpack
     ) * host.packing_bytes_per_second
     pace = max(upload, compute, download) / tiles
-    idle = call + _IDLE_ENDS * (first + last) + _IDLE_COMMANDS[direct] * python
+    idle = call + _IDLE_ENDS * (first + last) + _IDLE_COMMANDS[direct] * python + starved
     return Cost(ends + max(middle, python), pace, host_bytes, idle, call + python)
 
 

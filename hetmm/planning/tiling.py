@@ -84,12 +84,16 @@ def for_devices(
     if best is None or not _cuts_are_free(problem, best):
         return best
 
-    # What the last block brings overlaps with no upload, so a lower tile may be worth its calls.
-    count, rows, columns = astuple(best.shape)
-    if engines == 1 and count == 1 and rows >= 2 * SHEET_ROWS and not problem.symmetric:
-        lower = TileShape(1, _piece(leaf[0], rows // 2), columns)
-        rival = _price(problem, machine, leaf, devices, with_blas, lower, parts)
-        best = better(best, rival, _WORTH_SMALLER_TILES)
+    # What the last block brings overlaps with no upload, so lower tiles may be worth their calls.
+    # Those that are wider too take no more calls, and have longer lines.
+    tried = None
+    while engines == 1 and not problem.symmetric and tried != (tried := best.shape):
+        count, rows, columns = astuple(tried)
+        widths = {columns, _piece(leaf[1], 2 * columns)}
+        for width in sorted(widths) if count == 1 and rows >= 2 * SHEET_ROWS else ():
+            lower = TileShape(1, _piece(leaf[0], rows // 2), width)
+            rival = _price(problem, machine, leaf, devices, with_blas, lower, parts)
+            best = better(best, rival, _WORTH_SMALLER_TILES)
     # The first blocks' upload overlaps with nothing, so shorter steps may be too.
     depth, shape = best.blockings[devices[0].name].depth, best.shape
     for cut in 2, 4:

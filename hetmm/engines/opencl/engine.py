@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hetmm.engines.matrices import Outcome, Routine
-from hetmm.engines.opencl import direct, discovery, pinned
+from hetmm.engines.opencl import direct, discovery
 from hetmm.engines.opencl.commands import Commands, faults
 from hetmm.engines.opencl.methods import Method, Methods
 from hetmm.engines.opencl.pipeline import Pipeline
@@ -18,6 +18,7 @@ from hetmm.engines.opencl.script import Scripts
 from hetmm.engines.opencl.transfers import MappedTransfers, Transfers
 from hetmm.engines.opencl.waiting import Idling
 from hetmm.engines.protocol import Meter, Watched, Work
+from hetmm.host import pinning
 from hetmm.host.copier import Channel
 from hetmm.host.scattered import Matrices
 from hetmm.operands.sink import Sink
@@ -104,8 +105,9 @@ class OpenCLEngine:
     ) -> Meter | None:
         state = self._state
         call = state.scripts.direct_calls.get(signature) if state and state.sound else None
-        arrays = [x for x in (a, b, c) if isinstance(x, np.ndarray)] if pinned.allocations else ()
-        if not (state and call) or any(map(pinned.holds, arrays)):
+        if not (state and call) or (
+            pinning.allocations and any(map(pinning.allocation_of, (a, b, c)))
+        ):
             return None
         if self._guarded(state, call.run, a, b, c, sink):
             return call.meter

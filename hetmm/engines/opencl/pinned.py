@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +11,13 @@ import numpy as np
 import pyopencl as cl
 
 from hetmm.engines.opencl import discovery
+from hetmm.host.pinning import allocation_of, remember
 from hetmm.profiles.architectures import pinning_of
 from hetmm.profiles.kernels import round_up
 from hetmm.profiles.schema import Device
 
 PAGE_BYTES = 4096
 _LEAST_RING_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class _Allocation:
-    pinning: str
-    memory: weakref.ref[np.ndarray]
-    stop: int
-
-
-allocations: dict[int, _Allocation] = {}
-"""By start address."""
 
 
 def allocate(context: cl.Context, size_bytes: int) -> np.ndarray:
@@ -88,10 +77,7 @@ def empty(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray
         memory = allocate(discovery.context(device), math.prod(shape) * dtype.itemsize)
     except cl.Error:
         return None
-    start = memory.ctypes.data
-    forget = weakref.ref(memory, lambda _: allocations.pop(start, None))
-    pinning = pinning_of(device.platform, device.index)
-    allocations[start] = _Allocation(pinning, forget, start + memory.nbytes)
+    remember(pinning_of(device.platform, device.index), memory)
     return memory.view(dtype).reshape(shape)
 
 
@@ -122,6 +108,8 @@ class Rectangle:
 
 def rectangle(pinning: str, block: np.ndarray, dtype: np.dtype) -> Rectangle | None:
     """The 3-D block as one copy, if it is pinned for such devices and needs no converting."""
+    if not (allocation := allocation_of(block)) or allocation.pinning != pinning:
+        return None
     if block.dtype != dtype or not block.flags.aligned:
         return None
     lines, line_bytes, pitch = 1, block.nbytes, block.nbytes
@@ -129,15 +117,7 @@ def rectangle(pinning: str, block: np.ndarray, dtype: np.dtype) -> Rectangle | N
         lines, line_bytes, pitch = block.shape[1], block.shape[2] * block.itemsize, block.strides[1]
         if len(block) > 1 or block.strides[2] != block.itemsize or pitch < line_bytes:
             return None
-    address = block.ctypes.data
-    for start, allocation in allocations.copy().items():
-        if start <= address < allocation.stop and allocation.pinning == pinning:
-            memory = allocation.memory()
-            span = slice(address - start, address - start + (lines - 1) * pitch + line_bytes)
-            return None if memory is None else Rectangle(memory[span], lines, line_bytes, pitch)
-    return None
-
-
-def holds(array: np.ndarray) -> bool:
-    address = array.ctypes.data
-    return any(start <= address < each.stop for start, each in allocations.copy().items())
+    start = block.ctypes.data - allocation.start
+    span = slice(start, start + (lines - 1) * pitch + line_bytes)
+    memory = allocation.memory()
+    return None if memory is None else Rectangle(memory[span], lines, line_bytes, pitch)

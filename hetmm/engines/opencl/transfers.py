@@ -22,6 +22,7 @@ from hetmm.engines.opencl.commands import STATUS, Commands, wait
 from hetmm.engines.opencl.memory import Slot
 from hetmm.engines.opencl.sharing import Chunk, SharedStaging
 from hetmm.engines.protocol import DOWNLOAD, PACK, UNPACK, UPLOAD, Work
+from hetmm.host import pinning
 from hetmm.host.copier import Channel
 from hetmm.host.table import JOBS
 from hetmm.planning import cost
@@ -136,7 +137,7 @@ class Transfers:
 
         Packing finds its extent. A pinned block is not packed, and is read only if `scanned`.
         """
-        if pinned.allocations and (rectangle := pinned.rectangle(self._pinning, block, dtype)):
+        if rectangle := pinned.rectangle(self._pinning, block, dtype):
             uploads = [Upload(block, dtype, 0, rectangle=rectangle, scanned=scanned)]
         else:
             uploads, line_bytes = [], block.shape[2] * dtype.itemsize
@@ -215,7 +216,7 @@ class Transfers:
         sink, commands = work.products[tile.part].sink, self._commands
         needs, shape = commands.checked + len(commands.unchecked), tile.shape
         rectangle = None
-        if pinned.allocations and not tile.symmetric and (window := sink.window(tile)) is not None:
+        if pinning.allocations and not tile.symmetric and (window := sink.window(tile)) is not None:
             rectangle = pinned.rectangle(self._pinning, window, dtype)
         for line, part in [(0, shape)] if rectangle else chunks(shape, dtype.itemsize):
             self.due.append(_Download(tile, slot, line, part, dtype, needs, rectangle))
