@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from hetmm.planning import cost
 from hetmm.planning.blocking import Blocking, fit_blas, fits
@@ -86,14 +86,13 @@ def for_devices(
 
     # What the last block brings overlaps with no upload, so lower tiles may be worth their calls.
     # Those that are wider too take no more calls, and have longer lines.
-    tried = None
-    while engines == 1 and not problem.symmetric and tried != (tried := best.shape):
-        count, rows, columns = astuple(tried)
-        widths = {columns, _piece(leaf[1], 2 * columns)}
-        for width in sorted(widths) if count == 1 and rows >= 2 * SHEET_ROWS else ():
-            lower = TileShape(1, _piece(leaf[0], rows // 2), width)
+    may_lower = engines == 1 and best.shape.count == 1 and not problem.symmetric
+    while may_lower and (shape := best.shape).rows >= 2 * SHEET_ROWS:
+        for columns in sorted({shape.columns, _piece(leaf[1], 2 * shape.columns)}):
+            lower = TileShape(1, _piece(leaf[0], shape.rows // 2), columns)
             rival = _price(problem, machine, leaf, devices, with_blas, lower, parts)
             best = better(best, rival, _WORTH_SMALLER_TILES)
+        may_lower = best.shape != shape
     # The first blocks' upload overlaps with nothing, so shorter steps may be too.
     depth, shape = best.blockings[devices[0].name].depth, best.shape
     for cut in 2, 4:
