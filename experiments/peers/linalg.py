@@ -39,7 +39,7 @@ from hetmm.tuning.output import format_engines
 
 PEER, LAPACK = RIVALS = "cuSOLVER", "LAPACK"
 
-_TURNS, _TURN_SECONDS = 5, 0.01
+_TURNS, _TURN_SECONDS, _TURN_CALLS = 5, 0.01, 5
 
 Prepared = tuple[CheckedOperation, Callable[..., Any]]
 
@@ -186,8 +186,8 @@ def _in_turns(
     runs: dict[str, list[float]] = {"hetmm": [], LAPACK: []}
     for side in [*runs] * _TURNS:
         with hetmm.accelerate(scheduler) if side == "hetmm" else contextlib.nullcontext():
-            stop = time.perf_counter() + _TURN_SECONDS
-            while (start := time.perf_counter()) < stop:
+            stop, least = time.perf_counter() + _TURN_SECONDS, len(runs[side]) + _TURN_CALLS
+            while (start := time.perf_counter()) < stop or len(runs[side]) < least:
                 answer = function(*operation.arguments)
                 runs[side].append(time.perf_counter() - start)
     row["hetmm"] |= {"seconds": statistics.median(runs["hetmm"])}
