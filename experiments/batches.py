@@ -33,6 +33,7 @@ from hetmm.tuning.output import format_engines
 _BATCHES = ((10, 64), (100, 64), (10, 512))
 _STACKS = ((10_000, 64), (1000, 256), (64, 1024))
 _CHECKED_PRODUCTS = 5
+_BRIEF_REPEATS = 51  # a few would all fall within one of the host's slow moments
 
 
 class Stack:
@@ -75,8 +76,8 @@ def _batched(stack: Stack, scheduler: hetmm.Scheduler) -> Iterator[Row]:
             batch.add(*product)
         batch.execute()
 
-    yield stack.time("one at a time", one_at_a_time, 9)
-    yield stack.time("hetmm", batched, 9)
+    yield stack.time("one at a time", one_at_a_time, _BRIEF_REPEATS)
+    yield stack.time("hetmm", batched, _BRIEF_REPEATS)
 
 
 def _stacked(stack: Stack, scheduler: hetmm.Scheduler) -> Iterator[Row]:

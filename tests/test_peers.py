@@ -59,6 +59,7 @@ def test_every_case_is_timed_whatever_becomes_of_the_peers(device, tmp_path, mon
     assert cases["float16-8192"]["peers"]["idle"]["status"] == "wrong"
     assert list(cases["forced-256"]["peers"]) == ["absent", "broken", "idle"]
     assert cases["pinned-float64-4096"]["hetmm"]["link_seconds"] > 0
+    assert cases["float64-4096"]["hetmm"]["copying_seconds"] > 0
     assert cases["twice-2048"]["baseline"] == "square-2048"
 
 

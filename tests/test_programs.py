@@ -3,6 +3,7 @@
 import statistics
 
 import numpy as np
+import pytest
 from support import needed
 
 from experiments.command import ROOT
@@ -32,6 +33,17 @@ def test_repeats_give_medians_and_hide_no_wrong_answer(tmp_path, monkeypatch):
     )
     status, (row,) = run("--only whole --programs kalman --repeats 3", tmp_path)
     assert (status, row["status"], row["gain"]) == (1, "wrong", 3)
+
+
+def test_a_program_that_factors_grows_until_it_lasts_long_enough(tmp_path, monkeypatch):
+    def whole(_name, scale, _flags):
+        times = {"plain_seconds": 2 * scale**2, "hetmm_seconds": 1}
+        return times | {"status": "ok", "difference": 0, "share": 0, "launches": 0}
+
+    monkeypatch.setattr(programs.timing, "whole", whole)
+    _, (grown, left) = run("--only whole --programs kinship kalman --least-seconds 20", tmp_path)
+    assert 20 <= grown["plain_seconds"] == pytest.approx(2 * grown["scale"] ** 2, rel=1e-3)
+    assert (left["scale"], left["plain_seconds"]) == (1, 2)
 
 
 def test_warm_programs_reach_the_device_and_agree(device, tmp_path, capsys):

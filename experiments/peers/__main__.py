@@ -3,7 +3,8 @@
 Time is wall clock from host arrays in to a host array out. All share the same arrays in one
 process. Each is warmed up, the median run counts, and each run's answer is checked on a sample:
 integers exactly, and floating-point numbers against a more precise product. The column "link" is
-the time that the operands and the result alone take to cross to and from the first device.
+the time that the operands and the result alone take to cross to and from the first device, and
+"copying" the time that the host alone takes to copy them.
 
     python -m experiments.peers --json peers.json
     python -m experiments.peers --cases 'square-*' gram --no-peers

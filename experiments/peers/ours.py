@@ -11,7 +11,7 @@ import numpy as np
 
 import hetmm
 from experiments.peers.cases import BEST_PEER, RESIDENT, Case
-from experiments.peers.link import link_seconds
+from experiments.peers.link import copying_seconds, link_seconds
 from experiments.stopwatch import Missing, Stopwatch, Timing
 from hetmm.tuning.benchmark import CheckedProduct, let_blas_rest
 from hetmm.tuning.flags import device_indices
@@ -58,16 +58,19 @@ def time_hetmm(
         let_blas_rest()
 
     uploaded = sum(engine.bytes_to_device for engine in report.engines)
-    operand_bytes = product.a.nbytes + (0 if case.shape.gram else product.b.nbytes)
+    operands = [product.b] if case.shape.gram else [product.a, product.b]
+    operand_bytes = sum(x.nbytes for x in operands)
     packed = [sum(x.bytes_packed for x in each.engines) / operand_bytes for each in reports]
-    link = None
+    link = copying = None
     if case.against in (BEST_PEER, RESIDENT) and uploaded:
         device = hetmm.devices()[_first_device(options)]
         link = link_seconds(device, operand_bytes, product.out.nbytes, stopwatch.repeats)
+        copying = None if case.pinned else copying_seconds(operands, product.out, stopwatch.repeats)
     return timing.noting(
         f"{format_engines(report)}; {format_bytes(uploaded)} up; "
         f"at most {max(packed):.2f} × the operands packed",
         link_seconds=link,
+        copying_seconds=copying,
         packed_over_operands=packed,
         kernels=[engine.kernel for engine in report.engines if engine.flops],
         last_report=asdict(report),

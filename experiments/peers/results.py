@@ -52,6 +52,7 @@ class Results:
             "kernel",
             *figures,
             "link",
+            "copying",
             "against",
             *figures,
             "ratio",
@@ -60,8 +61,9 @@ class Results:
         for case in self._cases:
             ours = self._ours[case.name]
             kernels = ", ".join(dict.fromkeys(ours.details.get("kernels", ())))
-            link = ours.details.get("link_seconds")
-            cells = [case.name, kernels, *_figures(ours), units.seconds(link) if link else ""]
+            limits = map(ours.details.get, ("link_seconds", "copying_seconds"))
+            cells = [case.name, kernels, *_figures(ours)]
+            cells += (units.seconds(x) if x else "" for x in limits)
             if comparison := self._comparison(case):
                 name, baseline, ratio = comparison
                 cells += [name, *_figures(baseline), f"{ratio:.2f}"]

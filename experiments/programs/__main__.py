@@ -5,7 +5,7 @@ hetmm.accelerate with the devices started. `whole` times the process, under `het
 
     python -m experiments.programs
     python -m experiments.programs --only warm --programs kinship full_pca --summaries
-    python -m experiments.programs --only whole --scale 1.7
+    python -m experiments.programs --least-seconds 20
     python -m experiments.programs --scale 0.05 --devices 0 --no-cpu
 """
 
@@ -16,6 +16,7 @@ import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import hetmm
 from experiments.command import Parser, compile_as_installed
@@ -39,6 +40,7 @@ PROGRAMS = (*FACTORING, "einsum", "corrcoef", "nmf", "kmeans", "kalman")
 """The last two have no large call that hetmm can reach."""
 
 _MODES = ("warm", "whole")
+_GROWTH, _MARGIN = 2.5, 1.2  # a program's time is between the square and the cube of its scale
 _HEADINGS = ("Program", "Timed", "Without", "With", "Gain", "In hetmm", "Kernels", "Difference")
 
 
@@ -64,12 +66,19 @@ def _averages(gains: Sequence[float]) -> str:
 
 
 def _rows(arguments: argparse.Namespace, flags: Sequence[str]) -> Iterator[Row]:
+    known_seconds: dict[str, float] = {}  # NumPy's, at the scale that was given
+
     def rows(mode: str, measure: Callable[..., Row], how: object) -> Iterator[Row]:
+        def at(name: str, scale: float) -> Row:
+            turns = [measure(name, scale, how) for _ in range(arguments.repeats)]
+            return {"scale": scale, **_medians(turns)}
+
         for name in arguments.programs:
             row: Row = {"program": name, "mode": mode}
+            least = arguments.least_seconds if mode == "whole" and name in FACTORING else 0
             try:
-                turns = [measure(name, arguments.scale, how) for _ in range(arguments.repeats)]
-                row |= _medians(turns)
+                row |= _lasting(partial(at, name), least, arguments.scale, known_seconds.get(name))
+                known_seconds[name] = row["plain_seconds"]
             except Exception:  # one program's failure must not cost the others' figures
                 traceback.print_exc()
                 row["status"] = "failed"
@@ -85,6 +94,15 @@ def _rows(arguments: argparse.Namespace, flags: Sequence[str]) -> Iterator[Row]:
     if arguments.only != "warm":
         compile_as_installed()
         yield from rows("whole", timing.whole, flags)
+
+
+def _lasting(at: Callable[[float], Row], least: float, scale: float, seconds: float | None) -> Row:
+    """The row at a scale where NumPy takes `least` seconds. At this one it took `seconds`."""
+    while True:
+        if seconds and seconds < least:
+            scale *= (_MARGIN * least / seconds) ** (1 / _GROWTH)
+        if (seconds := (row := at(scale))["plain_seconds"]) >= least:
+            return row
 
 
 def _medians(turns: Sequence[Row]) -> Row:
@@ -122,6 +140,12 @@ def _parser() -> Parser:
     )
     parser.add_argument("--only", choices=_MODES, help="time in this way alone (default: both)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiply every size by this")
+    parser.add_argument(
+        "--least-seconds",
+        type=float,
+        default=0.0,
+        help="as whole processes, enlarge the programs that factor until NumPy takes so long",
+    )
     parser.add_argument(
         "--repeats", type=positive_number, default=1, help="the median counts (default: 1)"
     )
