@@ -90,8 +90,11 @@ def test_the_host_reads_them_only_for_a_guard(discrete, pretend, monkeypatch, fl
 
 
 def test_only_a_product_that_needs_no_copying_is_planned_as_pinned(scheduler, monkeypatch):
+    def suits(machine, problem):
+        return problem.pinning == machine.accelerators[0].pinning
+
     planned, plan = [], planner.plan
-    monkeypatch.setattr(planner, "plan", lambda *x: planned.append(x[1].pinned) or plan(*x))
+    monkeypatch.setattr(planner, "plan", lambda *x: planned.append(suits(*x)) or plan(*x))
     a, b, c = (pinned(whole_numbers((60, 60), seed=seed), scheduler) for seed in range(3))
     for given, expected in ((a, b, c), True), ((a, b.copy(), c), False):
         planned.clear()

@@ -191,3 +191,15 @@ def test_eight_devices_all_work_on_a_huge_product():
     profile = Profile("eight", "", host(), (gpu(memory_bytes=64 << 30),) * 8)
     plan = hetmm.Scheduler(profile=profile).plan(100_000, 100_000, 100_000)
     assert {len(set(leaf.engines)) for leaf in plan.leaves} == {8}
+
+
+def test_pinned_operands_get_wide_tiles_on_a_card_that_can_copy_them():
+    """The link is slow over short lines, and the host's copying no longer sets the pace."""
+    plain = machine(H200.devices[0], on=H200.host, use_cpu=False)
+    card = dataclasses.replace(plain.accelerators[0], pinning="ours")
+    ordinary, ours, anothers = (
+        planner.plan(dataclasses.replace(plain, accelerators=(card,)), cube(8192, pinning=x))
+        for x in (None, "ours", "another's")
+    )
+    assert ours.tiling.shape.columns > max(ours.tiling.shape.rows, ordinary.tiling.shape.columns)
+    assert ours.predicted_seconds < ordinary.predicted_seconds == anothers.predicted_seconds

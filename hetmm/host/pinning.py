@@ -33,3 +33,11 @@ def allocation_of(array: object) -> Allocation | None:
         return None
     address = array.ctypes.data
     return next((x for x in allocations.copy().values() if x.start <= address < x.stop), None)
+
+
+def pinning_for(*arrays: object) -> str | None:
+    """That which all of them have, if there is one."""
+    if not allocations:
+        return None
+    found = {each and each.pinning for each in map(allocation_of, arrays)}
+    return found.pop() if len(found) == 1 else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hetmm.host.pinning import allocation_of
+from hetmm.host.pinning import pinning_for
 from hetmm.host.threads import Lock
 from hetmm.operands import arguments, leases, overlap, stores
 from hetmm.operands.arguments import Argument, narrow_name, summed_in
@@ -145,9 +145,9 @@ class Call:
         kept = left.lease or right.lease  # what is on the devices already changes the thinking
         squared = not (symmetric or kept) and left.shape == right.shape
         squared = squared and arguments.same_matrices(left, right.T)
-        pinned = sink.plain and all(allocation_of(x.array) for x in (c, left, right))
+        pinning = pinning_for(c.array, left.array, right.array) if sink.plain else None
 
-        form: list[Hashable] = [symmetric, squared, pinned, sink.plain, rounded, precision]
+        form: list[Hashable] = [symmetric, squared, pinning, sink.plain, rounded, precision]
         for each in left, right, c:
             layout = None if (x := each.array) is None else (x.strides, x.flags.aligned)
             form += each.shape, each.dtype, layout, each.lease is None
@@ -171,7 +171,7 @@ class Call:
                 squared=squared,
                 suits_blas=as_they_lie and sink.plain,
                 blended=as_they_lie and not sink.plain,
-                pinned=pinned and not symmetric,
+                pinning=None if symmetric else pinning,
                 stackable=count == 1 or not apart,
                 left=_side(left, dtype),
                 right=_side(right, dtype),

@@ -45,7 +45,7 @@ _IDLE_ENDS = 0.5  # of filling and draining, when no core has anything to copy
 _IDLE_COMMANDS = 0.15, 0.4  # of the time of commands, likewise: in a pipeline, and direct
 _GUARDED_COMMANDS, _GUARDED_PASSES = 2.5, 2.7  # with the device's guard, against without
 _LINE_START_BYTES = 32  # what could have been copied in the time that a new line costs
-_LINK_LINE_START_BYTES = 2048
+_LINK_LINE_START_BYTES = 2048  # likewise, when the link reads pinned lines
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def goes_direct(problem: Problem, engine: Accelerator, blocking: Blocking) -> bo
     grouped = problem.fewest_launches and count <= blocking.shape.count and not narrow
     plain = (lone or grouped) and problem.reals == 1
     kept = problem.left.kept or problem.right.kept
-    special = kept or problem.pinned or blocking.levels or blocking.group
+    special = kept or problem.pinning or blocking.levels or blocking.group
     if not plain or special or not problem.floating or KERNELS[blocking.kernel].witness:
         return False
     if m * n > _MOST_DIRECT_TILES * blocking.shape.entries:
@@ -185,13 +185,15 @@ def on_device(
     # Copying is slower over short lines, which a narrow tile cuts out of B and of C.
     line_bytes = blocking.shape.columns * result_bytes if blocking.shape.columns < problem.n else 0
     up, down = up_bytes / link.upload_bytes_per_second, down_bytes / link.download_bytes_per_second
-    if problem.pinned:  # the link copies those lines itself, and the host nothing
+    if problem.pinning == engine.pinning:  # the link copies those lines, and the host nothing
         slowness = 1 + (line_bytes and _LINK_LINE_START_BYTES / line_bytes)
         up, down, pack, unpack = up * slowness, down * slowness, 0.0, 0.0
-        up_chunks, down_chunks = blocks, tiles
+        up_chunks, down_chunks, host_bytes = blocks, tiles, _REREAD_SHARE * (up_bytes + down_bytes)
     else:
         packing /= 1 + (line_bytes and _LINE_START_BYTES / line_bytes)
         pack, unpack = up_bytes / packing, down_bytes / packing
+        copying = pack * (packed + _REREAD_SHARE * (1 - packed)) + unpack
+        host_bytes = copying * host.packing_bytes_per_second
     feeding = (
         up_chunks + (blocks + launches) * (_GUARDED_COMMANDS if row.witness else 1)
     ) * command
@@ -218,9 +220,6 @@ def on_device(
         middle = max(pace + max(first, _fill(upload, pace, share)), upload + pace * late)
         starved = (pace - later_tiles) * late
     python = feeding + down_chunks * command
-    host_bytes = (
-        pack * (packed + _REREAD_SHARE * (1 - packed)) + unpack
-    ) * host.packing_bytes_per_second
     pace = max(upload, compute, download) / tiles
     idle = call + _IDLE_ENDS * (first + last) + _IDLE_COMMANDS[direct] * python + starved
     return Cost(ends + max(middle, python), pace, host_bytes, idle, call + python)

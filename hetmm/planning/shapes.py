@@ -60,8 +60,8 @@ class Problem:
     """BLAS can work on the arrays as they lie, with no copies."""
     blended: bool = False
     """It could, but that C takes alpha·P + beta·C."""
-    pinned: bool = False
-    """A device can copy A, B and C where they lie."""
+    pinning: str | None = None
+    """Devices with this `pinning` can copy A, B and C where they lie."""
     stackable: bool = True
     """Several products may share a tile. They may not if they are all the same product."""
     fewest_launches: bool = False
