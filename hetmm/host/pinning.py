@@ -39,5 +39,5 @@ def pinning_for(*arrays: object) -> str | None:
     """That which all of them have, if there is one."""
     if not allocations:
         return None
-    found = {each and each.pinning for each in map(allocation_of, arrays)}
+    found = {each.pinning if each else None for each in map(allocation_of, arrays)}
     return found.pop() if len(found) == 1 else None
