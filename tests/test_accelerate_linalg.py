@@ -16,6 +16,7 @@ from processes import Script
 from scipy.linalg import blas, lapack
 
 import hetmm
+from hetmm.linalg import condition
 
 N = 140
 
@@ -277,6 +278,24 @@ def test_scipys_inverse_is_as_symmetric_as_the_matrix(s):
         assert ran_on_devices(s)
     assert_array_equal(hermitian, hermitian.conj().T)
     assert_array_equal(symmetric, symmetric.T)
+
+
+@pytest.mark.parametrize("scale", [1e-320, 1e-310])
+def test_a_subnormal_system_is_solved_with_scipys_warning(s, scale):
+    a = (4 * np.eye(40) + 1 / 8) * scale
+    with hetmm.accelerate(s), pytest.warns(sl.LinAlgWarning, match="rcond = 0.0"):
+        assert sl.solve(a, a[0], assume_a="pos")[0] == pytest.approx(1, abs=0.01)
+
+
+def test_the_norm_is_found_only_for_a_matrix_that_may_be_ill_conditioned(s, monkeypatch):
+    found, norm = [], condition.norm
+    monkeypatch.setattr(condition, "norm", lambda *x: found.append(1) or norm(*x))
+    for smallest, norms in (1e-3, 0), (1e-15, 1):  # SciPy warns of neither
+        with hetmm.accelerate(s), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            sl.solve(np.diag(np.geomspace(1, smallest, 100)), np.ones(100), assume_a="gen")
+        assert ran_on_devices(s)
+        assert len(found) == norms
 
 
 def test_a_warning_of_the_originals_names_the_programs_line():

@@ -182,10 +182,11 @@ def gesvx(
         return x, 0.0
     if outcome is not Outcome.DONE:
         return None
-    rough_norm = 2 * len(a) * call.copying(partial(blocks.bound_on_parts, matrix=a))
-    if (rcond := 1 / rough_norm / inverse_norms[-1]) < np.finfo(call.dtype).eps:
-        rcond = 1 / condition.norm(a, lower) / inverse_norms[-1]
-    return (x, rcond) if rcond else None
+    norm = 2 * len(a) * call.copying(partial(blocks.bound_on_parts, matrix=a))
+    if not 0 < norm * inverse_norms[-1] < 1 / float(np.finfo(call.dtype).eps):
+        norm = condition.norm(a, lower)
+    rcond = 1 / norm / inverse_norms[-1]
+    return (x, rcond) if rcond > 0 else None
 
 
 def signed_pivots(call: Factoring, a: np.ndarray) -> np.ndarray | None:
