@@ -375,6 +375,6 @@ def test_any_run_of_calls(each_link, monkeypatch, seed):
     options = ({}, {"recursion_point": 40}, {"memory_limit": "512KiB"}, {})[seed % 4]
     bases = [(1, 1, 1), *random.choice([1, 2, 7, 31, 64, 100, 150], (3, 3))]
     with hetmm.Scheduler([each_link], use_cpu=False, **options) as scheduler:
-        for base in np.repeat(bases, 40, axis=0):
+        for base in np.repeat(bases, 80, axis=0):
             random_call(scheduler, random, base)
-    assert sum(ran) > 10
+    assert sum(ran) > 20
