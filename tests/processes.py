@@ -9,6 +9,8 @@ from pathlib import Path
 import hetmm
 
 ROOT = Path(hetmm.__file__).parent.parent
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+"""With which a process in any folder finds this hetmm, and all that it needs."""
 PATIENCE_SECONDS = 240
 
 _PRELUDE = """

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from array_files import A, assert_equal, assert_refused, h5py, load, multiply, save, zarr
+from processes import PYTHONPATH
 from support import needed
 
 import hetmm
@@ -206,7 +207,7 @@ def test_compression_by_a_plugin():
     def in_a_new_process(first):
         script = f"import sys, hetmm.cli; {first}; hetmm.cli.main()"
         flags = ["multiply", "x.h5", "x.h5", "--transpose-a", "-o", "c.npy", "--devices", "none"]
-        environment = os.environ | {"PYTHONPATH": os.path.dirname(hetmm.__path__[0])}
+        environment = os.environ | {"PYTHONPATH": PYTHONPATH}
         environment.pop("HDF5_PLUGIN_PATH", None)  # netCDF4 sets it
         command = [sys.executable, "-c", script, *flags]
         return subprocess.run(command, capture_output=True, text=True, env=environment).stderr

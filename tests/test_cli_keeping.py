@@ -24,8 +24,8 @@ from array_files import (
     zarr,
 )
 from command_line import hetmm_command
+from processes import PYTHONPATH
 
-import hetmm
 from experiments.scaling.launcher import run_python
 from hetmm.cli import files
 
@@ -129,7 +129,7 @@ def test_an_archive_that_another_program_saves_meanwhile(monkeypatch):
 
 @contextmanager
 def python(script):
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(hetmm.__path__[0])}
+    environment = os.environ | {"PYTHONPATH": PYTHONPATH}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
         yield process

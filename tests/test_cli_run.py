@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from command_line import hetmm_command
-from processes import PATIENCE_SECONDS, ROOT
+from processes import PATIENCE_SECONDS, PYTHONPATH
 
 INTROSPECT = """
 import atexit, sys
@@ -56,12 +56,7 @@ def python(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *line.split()],
             cwd=tmp_path,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(
-                    [str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
-                ),
-            },
+            env=os.environ | {"PYTHONPATH": PYTHONPATH},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

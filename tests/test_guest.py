@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from processes import PATIENCE_SECONDS, ROOT, Script
+from processes import PATIENCE_SECONDS, PYTHONPATH, ROOT, Script
 from support import needed, program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")
@@ -30,7 +30,7 @@ def python(folder, *words, **variables):
     done = subprocess.run(
         [sys.executable, *map(str, words)],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **variables},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH, **variables},
         capture_output=True,
         text=True,
         timeout=PATIENCE_SECONDS,
@@ -205,7 +205,7 @@ def test_a_library_that_hetmm_calls_finds_the_programs_modules(tmp_path):
     main = "import hetmm, stores; print(hetmm.matmul(stores.Store(), stores.Store())[0, 0])"
     write(tmp_path / "libraries", stores=library)
     write(tmp_path / "job", main=main, settings="VALUE = 3.0")
-    path = os.pathsep.join([str(ROOT), str(tmp_path / "libraries")])
+    path = os.pathsep.join([PYTHONPATH, str(tmp_path / "libraries")])
     assert python(tmp_path, "job/main.py", PYTHONPATH=path) == "18.0\n"
 
 
