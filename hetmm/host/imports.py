@@ -9,8 +9,7 @@ program could not import its own. Two hooks prevent this. Both tell who is askin
   then gets the standard library's module under another name, so that both can be loaded at once.
 """
 
-from __future__ import annotations
-
+# These come before the hooks, so they are only what NumPy needs too. `__future__` is not.
 import builtins
 import os
 import sys
