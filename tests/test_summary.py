@@ -1,5 +1,6 @@
 """What the summary says of calls that hetmm missed, of starting, and of a GPU that is not there."""
 
+import os
 import re
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 from factors import forced
+from processes import PYTHONPATH, Script
 
 import hetmm
 from hetmm.accel import dispatch, prospects, sites
@@ -135,3 +137,17 @@ def test_an_inverse_is_told_with_one_shape():
     workload = Workload("solve", "float64", 9, 9, sides=9)
     assert str(sites.Factored("inv", workload)) == "inv of 9×9, float64"
     assert str(sites.Factored("solve", workload)) == "solve of 9×9 and 9×9, float64"
+
+
+def test_a_library_that_comes_by_pythonpath_counts_for_its_caller(tmp_path):
+    """As a cluster's modules provide them."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "library.py").write_text("def square(a): return a @ a")
+    script = """
+        import library
+        with hetmm.accelerate() as acceleration:
+            library.square(ONES)
+        summary = acceleration.summary()
+        assert "<string>:" in summary and "library.py" not in summary, summary
+    """
+    Script(script, PYTHONPATH=os.pathsep.join([PYTHONPATH, str(folder)])).assert_succeeds()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import Any
 
 from hetmm.accel import Acceleration, accelerate, sites
@@ -20,7 +22,8 @@ def load_ipython_extension(shell: Any) -> None:
         if cell is None:
             return _loaded[-1].summary()
         inner = shell.compile.get_code_name(cell, shell.transform_cell(cell), shell.execution_count)
-        sites.outer_cells[inner] = sites.calling_line()[0]
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        sites.outer_cells[inner] = next(filter(shell.compile.format_code_name, files), inner)
         own = accelerate()
         try:
             shell.run_cell(cell).raise_error()

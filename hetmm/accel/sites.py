@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import site
 import sys
 import sysconfig
 from types import FrameType
@@ -18,7 +17,7 @@ from hetmm.planning.factorizations import Workload
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _RUNNER = os.path.join(PACKAGE, "cli", "run.py")  # the frames beyond it are not the program's
-_FOLDERS = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+_FOLDERS = sysconfig.get_path("stdlib"), *(x for x in map(str, sys.path) if x.endswith("-packages"))
 _OURS = PACKAGE, HOOK_FILE, contextlib.__file__
 _LIBRARIES = *_OURS, "<frozen ", *(folder + os.sep for folder in _FOLDERS)
 
