@@ -147,7 +147,7 @@ def test_a_warning_turned_into_an_error_comes_after_the_result(each_link, sabote
         assert (scheduler.matmul(a, b) == 256).all()
 
 
-@pytest.mark.parametrize("free_bytes", [400 << 10, 2 << 20])
+@pytest.mark.parametrize("free_bytes", [100 << 10, 400 << 10, 2 << 20])
 def test_a_device_with_less_memory_than_it_claims_gets_smaller_blocks(
     each_link, monkeypatch, free_bytes
 ):

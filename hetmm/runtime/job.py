@@ -31,7 +31,6 @@ from hetmm.runtime.progress import Progress
 from hetmm.runtime.report import Recording
 from hetmm.runtime.work import LaneWork, SharedWork
 
-_OUT_OF_MEMORY_RETRIES = 6
 _WIND_DOWN_SECONDS = 0.3  # for an engine to let go of the operands; one that is compiling cannot
 
 
@@ -66,7 +65,6 @@ class Job:
         self._products = list(map(itemgetter(0), planned))
         self._works: Sequence[LaneWork] = ()
         self._runs: list[Pending[EngineFault | None]] = []
-        self._retries: list[str] = []
         self._faults: list[str] = []
         self._declined = False
 
@@ -226,9 +224,8 @@ class Job:
     def _learn(self, work: LaneWork, fault: EngineFault | None) -> None:
         """Change the machine to plan for, given how one of its engines fared."""
         name = work.lane.engine
-        if isinstance(fault, OutOfMemory) and self._retries.count(name) < _OUT_OF_MEMORY_RETRIES:
-            self._retries.append(name)
-            self._do_without(name, memory_bytes=_memory_to_retry_with(work))
+        if isinstance(fault, OutOfMemory) and (memory_bytes := _memory_to_retry_with(work)):
+            self._do_without(name, memory_bytes)
         elif fault:
             self._faults.append(f"{name}: {fault}")
             self._engines.dismiss(name, work.warnings, fault)
@@ -248,8 +245,9 @@ class Job:
 
 
 def _memory_to_retry_with(work: LaneWork) -> int:
-    """Half of what it held, or of what one tile needs if it failed before it held that much."""
+    """Half of what it held, or of what one tile needs if that is more. 0 if it had the least."""
     part, blocking = next(iter(work.lane.blockings.items()))
     least = footprint(work.products[part].problem, blocking).total(1, 1, 1)
     wanted = min(blocking.memory_bytes, max(work.meter.peak_bytes, least))
-    return max(wanted // 2, SMALLEST_MEMORY_BYTES)
+    half = max(wanted // 2, SMALLEST_MEMORY_BYTES)
+    return half if half < blocking.memory_bytes else 0
