@@ -61,6 +61,12 @@ def test_any_order_of_axes_gives_numpys_layout(s, data):
     compare(s, subscripts, *arrays, order=data.draw(st.sampled_from("KCFA")))
 
 
+@pytest.mark.parametrize("orders", ["FF", "FC"])
+def test_order_a_is_fortrans_if_every_operand_is(s, orders):
+    arrays = map(np.asarray, operands("cia,caj->cij"), [None] * 2, orders)
+    compare(s, "cia,caj->cij", *arrays, order="A")
+
+
 @pytest.mark.parametrize("subscripts", ["ijab,abcd->ijcd", "ijab,cdab->cdij", "cia,caj->cij"])
 def test_the_product_itself_is_the_result(s, subscripts, monkeypatch):
     products, by_products = [], einsum_calls._by_products

@@ -52,6 +52,8 @@ def contracted(contraction: Contraction, given: tuple[Any, ...], keywords: dict[
     arrays = operands if out is None else [*operands, out]
     if not (contraction.is_product and all(map(_is_numeric, arrays))):
         return None
+    if keywords.get("order") in ("A", "a"):  # it asks whether they are dense, which corners are not
+        keywords = keywords | {"order": "CF"[all(each.flags.f_contiguous for each in operands)]}
     try:
         corners = (_corner(each) if i in places else each for i, each in enumerate(given))
         corner_out: dict[str, Any] = {} if out is None else {"out": np.empty_like(_corner(out))}
