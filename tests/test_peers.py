@@ -124,10 +124,10 @@ def test_the_runs_that_count(monkeypatch, seconds, hopeless_seconds, runs, calls
 def test_factorizations_are_timed_on_the_device_and_beside_lapack(device, tmp_path, monkeypatch):
     monkeypatch.setattr(linalg, "let_blas_rest", lambda: None)
     monkeypatch.setattr("hetmm.tuning.operations._BRIEF_SECONDS", 0)
-    cases = "solve-64-small", "*kernel", "*cho_solve", "eigh-8192-c*", "svd-65536x1024"
+    cases = "solve-64-small", "*kernel", "*cho_solve", "eigh-*-c*", "svd-65536x1024"
     flags = "--scale", "0.004", "--devices", str(device), "--no-cpu", "--without", "cuSOLVER"
     assert linalg.main([*flags, "--json", str(tmp_path / "x.json"), "--cases", *cases]) == 0
     rows = json.loads((tmp_path / "x.json").read_text())["rows"]
-    assert len(rows) == 8
+    assert len(rows) == 10
     assert all("leaves" in row["hetmm"]["ran_on"] for row in rows)
-    assert sum("LAPACK" in row for row in rows) == 7
+    assert sum("LAPACK" in row for row in rows) == 8

@@ -131,7 +131,8 @@ def _cases() -> Iterator[Case]:
     yield Case("eigh", 8192, (LAPACK,), "low-rank", prepare=partial(_of_product, 1 / 64))
     yield Case("eigh", 8192, (LAPACK,), "clustered", prepare=_of_clusters)
     yield Case("eigh", 8192, (LAPACK,), "kernel", prepare=_of_kernel)
-    yield Case("eigh", 8192, (LAPACK,), "complex", "complex128")
+    yield Case("eigh", 4096, (LAPACK,), "complex", "complex128")
+    yield Case("eigh", 8192, (), "complex", "complex128")  # LAPACK takes minutes
 
 
 def _rows(cases: Sequence[Case], arguments: argparse.Namespace) -> Iterator[Row]:
