@@ -17,11 +17,16 @@ from hetmm.engines.opencl import discovery
 def listing(monkeypatch, pocl_pair):
     """`listing(platforms)` is what `hetmm.devices()` gives where the loader has those."""
 
+    real_query = discovery._query
+
+    def query(card, name, size):
+        return card.answers.get(name) if isinstance(card, Card) else real_query(card, name, size)
+
     def devices(platforms):
         with monkeypatch.context() as patch:
             patch.setattr(cl, "get_platforms", lambda: platforms)
             patch.setattr(discovery, "_survey", functools.cache(discovery._survey.__wrapped__))
-            patch.setattr(discovery, "_query", lambda card, name, _: card.answers.get(name))
+            patch.setattr(discovery, "_query", query)
             return hetmm.devices()
 
     return devices

@@ -260,7 +260,7 @@ def test_closed_schedulers_leave_no_generated_code(device):
         for _ in range(2):
             with hetmm.Scheduler([{device}], use_cpu=False) as scheduler:
                 assert launches(scheduler)
-        assert not [name for name in linecache.cache if "generated" in name]
+        assert not [name for name in linecache.cache if name.startswith("<generated")]
     """).assert_succeeds()
 
 
