@@ -72,27 +72,25 @@ def test_a_call_that_raised_keeps_no_array(each_link):
 
 
 def test_repeated_calls_reach_a_steady_state(each_link, allocations):
-    """Threads that other tests' libraries left running may allocate meanwhile."""
     a, b = operands()
-    beneath_hetmm = tracemalloc.Filter(True, f"{hetmm.__path__[0]}/*", all_frames=True)
 
     def after(calls):
         for _ in range(calls):
             scheduler.matmul(a, b)
-        return tracemalloc.take_snapshot().filter_traces([beneath_hetmm]), {*threading.enumerate()}
+        return tracemalloc.get_traced_memory()[0], set(threading.enumerate())
 
     with in_tiles([each_link], memory_limit=1 << 20) as scheduler:
-        for _ in range(5):
-            scheduler.matmul(a, b)
-        tracemalloc.start(8)
+        after(5)
+        # CPython 3.11 and 3.12 keep up to 2000 dead tuples of 20 items, and never use them again.
+        [tuple(range(20)) for _ in range(2000)]
+        tracemalloc.start()
         try:
-            (early, early_threads), (late, late_threads) = after(10), after(40)
+            (early_bytes, early_threads), (late_bytes, late_threads) = after(10), after(40)
         finally:
             tracemalloc.stop()
         assert launches(scheduler)
         assert late_threads <= early_threads
-        growth = late.compare_to(early, "lineno")
-        assert sum(x.size_diff for x in growth) < 40 * 1024, "\n".join(map(str, growth[:5]))
+        assert late_bytes - early_bytes < 40 * 1024
         assert 0 < len(allocations) < 30
 
 
