@@ -174,3 +174,12 @@ def test_a_profile_from_before_a_kernel_existed_does_not_keep_it_from_running(po
     assert set(map(repr, measured.kernels)) <= set(map(repr, profile.kernels))
     plan = planner.plan(machine(profile), Problem(32768, 32768, 32768, "float64", 8))
     assert plan.tiling.blockings[device.name].kernel == "wgmma-i8x15"
+
+
+@pytest.mark.parametrize("name", ["nvidia-h100", "nvidia-h200"])
+def test_products_of_half_a_millisecond_are_one_tile(name):
+    """Each tile's commands are written anew for a new shape, which costs more than they overlap."""
+    plan = hetmm.Scheduler(profile=name).plan(900, 900, 1024, "float32")
+    (blocking,) = plan.tiling.blockings.values()
+    assert blocking.kernel == "wgmma-bf16x6"
+    assert min(blocking.shape.rows, blocking.shape.columns) >= 900

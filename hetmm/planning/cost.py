@@ -40,7 +40,8 @@ _REREAD_SHARE = 1 / 3  # an upload's part in a byte's three trips: read, written
 _FLOPS_PER_BYTE = 20  # of a device's float32 rate to its memory's: 10 to 40 on most
 
 # Fitted to about a hundred shapes and tilings on an H100 and an H200.
-_DIRECT_CALL, _DIRECT_COMMAND = 0.7, 0.25  # of what a call and a command cost in a pipeline
+_DIRECT_CALL = 0.7  # of what a call costs in a pipeline
+_DIRECT_COMMAND = 0.4  # likewise. One plan serves repeated shapes, at 0.25, and new ones, at 0.7
 _IDLE_ENDS = 0.5  # of filling and draining, when no core has anything to copy
 _IDLE_COMMANDS = 0.15, 0.4  # of the time of commands, likewise: in a pipeline, and direct
 _GUARDED_COMMANDS, _GUARDED_PASSES = 2.5, 2.7  # with the device's guard, against without
