@@ -11,7 +11,7 @@ from experiments.peers import linalg
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
 from experiments.peers.products import IntegerShape, product_of
-from experiments.peers.sweep import sweep
+from experiments.peers.sweep import sweep, time_at_best
 from experiments.stopwatch import Missing, Stopwatch
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
@@ -102,6 +102,19 @@ def test_an_integer_answer_must_be_exact(dtype):
 def test_a_sweep_finds_the_peak_and_stops_beyond_it():
     seconds = {1024: 9.0, 2048: 3.0, 4096: 2.0, 8192: 2.2, 16384: 4.0}
     assert list(sweep(list(seconds), 8000, seconds.get)) == [8192, 16384, 4096, 2048]
+
+
+@pytest.mark.parametrize(("later", "counted"), [([1.1], 1.1), ([5, 1], 1), ([5, 7], 5)])
+def test_a_peer_that_runs_far_slower_than_in_its_trial_is_timed_again(monkeypatch, later, counted):
+    product, spent, due = CheckedProduct.gaussian(Shape(4, 4, 4)), [], [9, 1, *later]
+
+    def multiply():
+        spent.append(due.pop(0))
+        return np.matmul(product.a, product.b, product.out)
+
+    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
+    timing = time_at_best(product, Stopwatch(1), "parts", [1], 1, lambda _: multiply)
+    assert (timing.seconds, due) == (pytest.approx(counted), [])
 
 
 @pytest.mark.parametrize(
