@@ -17,7 +17,7 @@ from hetmm.profiles import files
 from hetmm.profiles.schema import Profile
 from hetmm.tuning import plots
 
-_PROFILE = "nvidia-h100"  # the kind of machine that the results are from
+_PROFILE = "nvidia-h200"  # the kind of machine that the results are from
 _PEER_COLOURS = {
     "PyTorch pinned": plots.SKY,
     "cuBLASXt": plots.GREEN,
