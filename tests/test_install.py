@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import program
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS_IN_WHEEL = {
@@ -53,7 +52,7 @@ def wheel(sources, tmp_path_factory):
 def git_url(sources, tmp_path_factory):
     folder = shutil.copytree(sources, tmp_path_factory.mktemp("git") / "hetmm")
     shutil.copy(ROOT / ".gitignore", folder)
-    git = (program("git"), "-c", "user.name=test", "-c", "user.email=test@example.org")
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.org")
     for step in ("init", "add --all", "commit --no-gpg-sign --message sources"):
         run(*git, *step.split(), cwd=folder)
     return f"git+{folder.as_uri()}"
