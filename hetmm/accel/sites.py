@@ -17,7 +17,8 @@ from hetmm.planning.factorizations import Workload
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _RUNNER = os.path.join(PACKAGE, "cli", "run.py")  # the frames beyond it are not the program's
-_FOLDERS = sysconfig.get_path("stdlib"), *(x for x in map(str, sys.path) if x.endswith("-packages"))
+_INSTALLED = [x for x in map(str, sys.path) if x.endswith(("site-packages", "dist-packages"))]
+_FOLDERS = sysconfig.get_path("stdlib"), *_INSTALLED
 _OURS = PACKAGE, HOOK_FILE, contextlib.__file__
 _LIBRARIES = *_OURS, "<frozen ", *(folder + os.sep for folder in _FOLDERS)
 
