@@ -14,6 +14,8 @@ import numpy as np
 from hetmm import units
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
+_FEWEST_CALLS, _MOST_BURSTS = 3, 6  # PyTorch's first call after a check may stall for 0.1 s
+
 
 class Missing(Exception):
     """The library is not installed, or has no hardware to run on."""
@@ -77,8 +79,9 @@ class Stopwatch:
     """Times `repeats` runs, but stops early if all of them took over `hopeless_seconds`.
 
     Checking an answer takes milliseconds, in which a library's threads fall asleep and its caches
-    go cold. So a run repeats a brief call for `burst_seconds`, and counts its median. The answer
-    is checked after each run.
+    go cold. So a run repeats a brief call for `burst_seconds`, and counts its median. A run of
+    very few calls lasts longer, so that one stall does not decide it. The answer is checked after
+    each run.
     """
 
     repeats: int
@@ -97,7 +100,7 @@ class Stopwatch:
 
         def burst() -> Any:
             calls: list[float] = []
-            while not calls or sum(calls) < self.burst_seconds:
+            while not self._is_enough(calls):
                 answer = None  # so that the call may reuse its memory
                 start = time.perf_counter()
                 answer = multiply()
@@ -110,6 +113,10 @@ class Stopwatch:
             worst = max(worst, product.attempt(burst, fetch)[1])
         status = "ok" if worst <= product.shape.tolerance else "wrong"
         return Timing(product.shape, status, tuple(runs), worst, warm_up_seconds)
+
+    def _is_enough(self, calls: list[float]) -> bool:
+        bursts = _MOST_BURSTS if len(calls) < _FEWEST_CALLS else 1
+        return bool(calls) and sum(calls) >= bursts * self.burst_seconds
 
 
 def outcome(shape: Shape, measure: Callable[..., Timing], *arguments: Any) -> Timing:

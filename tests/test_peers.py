@@ -11,7 +11,7 @@ from experiments.peers import linalg
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
 from experiments.peers.products import IntegerShape, product_of
-from experiments.peers.sweep import sweep, time_at_best
+from experiments.peers.sweep import sweep
 from experiments.stopwatch import Missing, Stopwatch
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
@@ -104,23 +104,15 @@ def test_a_sweep_finds_the_peak_and_stops_beyond_it():
     assert list(sweep(list(seconds), 8000, seconds.get)) == [8192, 16384, 4096, 2048]
 
 
-@pytest.mark.parametrize(("later", "counted"), [([1.1], 1.1), ([5, 1], 1), ([5, 7], 5)])
-def test_a_peer_that_runs_far_slower_than_in_its_trial_is_timed_again(monkeypatch, later, counted):
-    product, spent, due = CheckedProduct.gaussian(Shape(4, 4, 4)), [], [9, 1, *later]
-
-    def multiply():
-        spent.append(due.pop(0))
-        return np.matmul(product.a, product.b, product.out)
-
-    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
-    timing = time_at_best(product, Stopwatch(1), "parts", [1], 1, lambda _: multiply)
-    assert (timing.seconds, due) == (pytest.approx(counted), [])
-
-
 @pytest.mark.parametrize(
     ("seconds", "hopeless_seconds", "runs", "calls"),
-    [([9, 1], 2, (1,) * 5, 6), ([9, 3], 2, (3,), 2), ([9, 0.25, 0.125], 2, (0.125,) * 5, 20)],
-    ids=["long", "long and hopeless", "brief"],
+    [
+        ([9, 3], 4, (3,) * 5, 6),
+        ([9, 3], 2, (3,), 2),
+        ([9, 0.25, 0.125], 2, (0.125,) * 5, 20),
+        ([9, 1, 0.25], 2, (0.25,) * 5, 16),
+    ],
+    ids=["long", "long and hopeless", "brief", "after a stall"],
 )
 def test_the_runs_that_count(monkeypatch, seconds, hopeless_seconds, runs, calls):
     product, spent = CheckedProduct.gaussian(Shape(4, 4, 4)), []

@@ -43,9 +43,6 @@ def time_at_best(
     seconds = sweep(values, likeliest, seconds_with)
     best = min(seconds, key=seconds.__getitem__)
     timing = stopwatch.time(product, calls[best], warm_up=False)
-    if _PAST_THE_PEAK * seconds[best] < timing.seconds < math.inf:  # the host may have stalled
-        again = stopwatch.time(product, calls[best], warm_up=False)
-        timing = min(timing, again, key=lambda each: each.seconds)
     tried = {value: each if each < math.inf else None for value, each in seconds.items()}
     details = {setting: best, f"seconds_by_{setting}": tried}
     return timing.noting(f"{setting} {best} of {sorted(seconds)}", **details)
