@@ -2,6 +2,7 @@
 
 import json
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from experiments.peers import __main__ as benchmark
 from experiments.peers import linalg
 from experiments.peers.cases import all_cases
 from experiments.peers.libraries import time_numpy
+from experiments.peers.ours import usual_report
 from experiments.peers.products import IntegerShape, product_of
 from experiments.peers.sweep import sweep
 from experiments.stopwatch import Missing, Stopwatch
+from hetmm.runtime.race import Standing
 from hetmm.tuning.benchmark import CheckedProduct, Shape
 
 
@@ -71,6 +74,15 @@ def test_only_the_chosen_peers_run_and_no_device_is_no_failure(flags, timed, tmp
     square, twice = json.loads(path.read_text())["cases"]
     assert list(square["peers"]) == timed
     assert twice["hetmm"]["status"] == "missing"
+
+
+def test_a_trial_of_the_slower_side_does_not_describe_a_case():
+    trial, usual = (
+        SimpleNamespace(reason=Standing(side, True, (2, 1), (True, True)).told("a GPU", 1))
+        for side in (False, True)
+    )
+    scheduler, later = SimpleNamespace(report=trial), iter([trial, usual])
+    assert usual_report(scheduler, lambda: setattr(scheduler, "report", next(later))) is usual
 
 
 def test_float16_may_be_rounded_once_but_not_summed_as_it_is():

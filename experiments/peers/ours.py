@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -50,7 +51,7 @@ def time_hetmm(
             return scheduler.gemm(a, product.b, product.out)  # `matmul` would sum in their type
 
         timing = stopwatch.time(product, multiply)
-        reports = [report := scheduler.report]
+        reports = [report := usual_report(scheduler, multiply)]
         for _ in range(stopwatch.repeats if case.engines else 0):  # their shares vary by the run
             multiply()
             reports.append(scheduler.report)
@@ -75,6 +76,13 @@ def time_hetmm(
         kernels=[engine.kernel for engine in report.engines if engine.flops],
         last_report=asdict(report),
     )
+
+
+def usual_report(scheduler: hetmm.Scheduler, multiply: Callable[[], Any]) -> hetmm.Report:
+    """The last call's, unless that was one of the router's few trials of the slower side."""
+    while scheduler.report.reason.startswith("It was a trial"):
+        multiply()
+    return scheduler.report
 
 
 def _pinned(product: CheckedProduct, scheduler: hetmm.Scheduler) -> CheckedProduct:
