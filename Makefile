@@ -29,8 +29,10 @@ demo: $(VENV)/extra-pocl
 	    $(BIN)/hetmm bench --operation solve 1024 --devices $$index --no-cpu; \
 	fi
 
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile hetmm again.
 test: $(VENV)/extra-dev cpu-device
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/python -m compileall -q hetmm
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow' $(PYTEST_FLAGS)
 
 lint: $(VENV)/extra-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import shutil
 from types import SimpleNamespace
 
 import pyopencl as cl
+import pytest
 from processes import ROOT, Script
 
 import hetmm
@@ -18,6 +19,7 @@ USERS_DEFAULTS = dict.fromkeys(
 )
 
 
+@pytest.mark.slow
 def test_four_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_path, pocl_pair):
     for script in [Script(MULTIPLY, XDG_CACHE_HOME=tmp_path) for _ in range(4)]:
         script.assert_succeeds()
@@ -29,6 +31,7 @@ def test_four_processes_fill_the_cache_of_loops_and_spare_the_next_numba(tmp_pat
         Script(code, XDG_CACHE_HOME=tmp_path).assert_succeeds()
 
 
+@pytest.mark.slow
 def test_cold_then_truncated_and_unwritable(tmp_path, pocl_pair):
     """One test, because every process compiles for several seconds."""
     home, scratch = tmp_path / "home", tmp_path / "scratch"

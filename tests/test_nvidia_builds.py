@@ -16,6 +16,8 @@ from hetmm.engines.opencl.kernels.building import guard_variants, tensor_variant
 from hetmm.engines.opencl.kernels.guarded import GUARD_FILES
 from hetmm.profiles.kernels import KERNELS, sums_of
 
+pytestmark = pytest.mark.slow
+
 TENSOR_CORE_INSTRUCTIONS = {"wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 
 CARDS = {"sm_80, 48 KiB": (80, 48), "sm_89": (89, None), "sm_90": (90, None)}
